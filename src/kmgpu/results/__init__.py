@@ -1,0 +1,24 @@
+"""Benchmark results: the CSV format, and what is computed from it. Imports no framework."""
+
+from kmgpu.results.comparing import Scaling, ratio_to, scaling_of
+from kmgpu.results.errors import ResultsError
+from kmgpu.results.folders import machines_with, suite_path
+from kmgpu.results.reading import read_rows
+from kmgpu.results.row import FORMAT_VERSION, OK, Row, format_settings
+from kmgpu.results.writing import append_row, replace_group
+
+__all__ = [
+    "FORMAT_VERSION",
+    "OK",
+    "ResultsError",
+    "Row",
+    "Scaling",
+    "append_row",
+    "format_settings",
+    "machines_with",
+    "ratio_to",
+    "read_rows",
+    "replace_group",
+    "scaling_of",
+    "suite_path",
+]

@@ -1,0 +1,171 @@
+"""One throughput measurement: the columns of a result file and what each may hold."""
+
+import math
+import numbers
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+
+FORMAT_VERSION = 1
+OK = "ok"
+
+REQUIRED_COLUMNS = (
+    "machine",
+    "implementation",
+    "model",
+    "devices",
+    "batch_per_device",
+    "samples_per_sec",
+    "status",
+)
+COUNT_COLUMNS = (
+    "format_version",
+    "devices",
+    "batch_per_device",
+    "repeats",
+    "steps_per_epoch",
+    "parameters",
+)
+MEASURE_COLUMNS = (
+    "samples_per_sec",
+    "samples_per_sec_min",
+    "samples_per_sec_max",
+    "first_epoch_sec",
+)
+# Rows are matched by these names, so `OK` or `JAX` typed into a spreadsheet must still match.
+_LOWER_CASE_COLUMNS = (
+    "suite",
+    "machine",
+    "implementation",
+    "backend",
+    "model",
+    "dataset",
+    "precision",
+    "data_format",
+    "device_kind",
+    "status",
+)
+_MAX_DETAIL_CHARACTERS = 10_000
+_BLANKS = re.compile(r"[\s\x00-\x1f\x7f]+")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Row:
+    """One case of a benchmark, measured or failed. Raises `ValueError` if it is inconsistent.
+
+    Text is put on one line, names in lower case and settings in order, so that a row equals
+    itself after a trip through a file. `extra` holds the columns that this version does not know.
+    """
+
+    format_version: int = FORMAT_VERSION
+    suite: str = ""
+    run_id: str = ""
+    machine: str
+    implementation: str
+    backend: str = ""
+    model: str
+    dataset: str = ""
+    precision: str = ""
+    data_format: str = ""
+    devices: int
+    device_kind: str = ""
+    device_name: str = ""
+    batch_per_device: int
+    settings: str = ""
+    status: str
+    detail: str = ""
+    samples_per_sec: float | None = None
+    samples_per_sec_min: float | None = None
+    samples_per_sec_max: float | None = None
+    repeats: int | None = None
+    steps_per_epoch: int | None = None
+    first_epoch_sec: float | None = None
+    parameters: int | None = None
+    versions: str = ""
+    commit: str = ""
+    date: str = ""
+    extra: Mapping[str, str] = field(default_factory=dict, hash=False)
+
+    @property
+    def ok(self) -> bool:
+        """Whether the case ran to its end, and so has a rate."""
+        return self.status == OK
+
+    def __post_init__(self) -> None:
+        for column in COLUMNS:
+            object.__setattr__(self, column, _normalised(column, getattr(self, column)))
+        check_format_version(self.format_version)
+        for column in REQUIRED_COLUMNS:
+            if column != "samples_per_sec" and getattr(self, column) in ("", None):
+                raise ValueError(f"{column} is empty")
+        if self.device_kind not in ("cpu", "gpu", ""):
+            raise ValueError(f"device_kind must be cpu or gpu, not {self.device_kind!r}")
+        if shadowed := sorted(set(self.extra) & set(COLUMNS)):
+            raise ValueError(f"extra repeats the column {shadowed[0]}")
+        self._check_rates()
+
+    def _check_rates(self) -> None:
+        rate, low, high = self.samples_per_sec, self.samples_per_sec_min, self.samples_per_sec_max
+        if self.ok and not rate:
+            raise ValueError("status is ok, but samples_per_sec is empty or zero")
+        if rate is not None and low is not None and low > rate:
+            raise ValueError(f"samples_per_sec_min ({low}) is above samples_per_sec ({rate})")
+        if rate is not None and high is not None and high < rate:
+            raise ValueError(f"samples_per_sec_max ({high}) is below samples_per_sec ({rate})")
+
+
+COLUMNS = tuple(column.name for column in fields(Row) if column.name != "extra")
+
+
+def format_settings(settings: Mapping[str, object]) -> str:
+    """`{"xla": True, "threads": 8}` as the `settings` column holds it: `threads=8 xla=true`."""
+    words = (
+        f"{key}={str(value).lower() if isinstance(value, bool) else value}"
+        for key, value in settings.items()
+    )
+    return " ".join(sorted(_BLANKS.sub("_", word) for word in words))
+
+
+def check_format_version(version: int | None) -> None:
+    if version is not None and version > FORMAT_VERSION:
+        raise ValueError(
+            f"format version {version} is newer than this kmgpu reads ({FORMAT_VERSION}); "
+            "upgrade kmgpu"
+        )
+
+
+def _normalised(column: str, value: object) -> object:
+    if column in COUNT_COLUMNS:
+        return None if value is None else _count(column, value)
+    if column in MEASURE_COLUMNS:
+        return None if value is None else _measure(column, value)
+    if not isinstance(value, str):
+        raise ValueError(f"{column} must be text, not {value!r}")
+    text = _BLANKS.sub(" ", value).strip()
+    if column == "settings":
+        return _sorted_settings(text)
+    if column == "detail":
+        # A framework's error can run to megabytes, more than a CSV reader takes in one cell.
+        return text[:_MAX_DETAIL_CHARACTERS].rstrip()
+    return text.lower() if column in _LOWER_CASE_COLUMNS else text
+
+
+def _count(column: str, value: object) -> int:
+    least = 0 if column in ("parameters", "repeats") else 1
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+        raise ValueError(f"{column} must be a whole number of at least {least}, not {value!r}")
+    return int(value)
+
+
+def _measure(column: str, value: object) -> float:
+    if not isinstance(value, numbers.Real) or not 0 <= float(value) < math.inf:
+        raise ValueError(f"{column} must be a finite number of at least 0, not {value!r}")
+    return float(value)
+
+
+def _sorted_settings(text: str) -> str:
+    words = sorted(text.split())
+    for word in words:
+        if word.find("=") < 1:
+            raise ValueError(f"settings must be key=value words, and {word!r} is not one")
+    return " ".join(words)

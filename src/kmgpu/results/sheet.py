@@ -1,0 +1,135 @@
+"""A CSV file as a header and lines of text cells, however a spreadsheet saved it."""
+
+import codecs
+import csv
+import io
+import itertools
+import re
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from kmgpu.results.errors import ResultsError
+
+MAX_FILE_BYTES = 16 * 2**20
+_MAX_LINES_ABOVE_HEADER = 50
+_DELIMITERS = ",;\t|"
+# A spreadsheet runs a cell that starts with one of these, unless an apostrophe comes first.
+_FORMULA = re.compile(r"'*[=+\-@]")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sheet:
+    """`records` maps a line number to its cells by column. Known columns have their own name."""
+
+    delimiter: str
+    header_line: int
+    columns: list[str]
+    records: dict[int, dict[str, str]]
+
+
+def read_sheet(path: Path, known_columns: Collection[str]) -> Sheet:
+    """Reads the table under the line that names most of `known_columns`."""
+    lines = io.StringIO(_read_text(path), newline=None).readlines()
+    header_line, delimiter = _find_header(path, lines, known_columns)
+    numbered_cells = _split(path, lines, header_line, delimiter)
+    header = _column_names(next(numbered_cells)[1], known_columns)
+    _refuse_repeated_column(path, header, header_line)
+    records = {}
+    for line, cells in numbered_cells:
+        # Files joined end to end repeat their header.
+        if any(cells) and _column_names(cells, known_columns) != header:
+            records[line] = _by_column(path, header, cells, line)
+    columns = [name for name in header if name]
+    return Sheet(delimiter=delimiter, header_line=header_line, columns=columns, records=records)
+
+
+def as_inert_text(text: str) -> str:
+    """`text` as a cell that no spreadsheet takes for a formula. `read_sheet` undoes it."""
+    return f"'{text}" if _FORMULA.match(text) else text
+
+
+def _read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+    except FileNotFoundError:
+        raise ResultsError.at(path, "the file does not exist") from None
+    except OSError as error:
+        raise ResultsError.at(path, f"cannot be read: {error.strerror}") from None
+    if len(data) > MAX_FILE_BYTES:
+        raise ResultsError.at(path, f"larger than the limit of {MAX_FILE_BYTES // 2**20} MiB")
+    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    for encoding in ["utf-16"] if is_utf16 else ["utf-8-sig", "cp1252"]:
+        try:
+            text = data.decode(encoding)
+        except UnicodeDecodeError:
+            continue
+        if "\0" not in text:
+            return text
+    raise ResultsError.at(path, "not a text file (a workbook?); save it as CSV in UTF-8")
+
+
+def _find_header(path: Path, lines: list[str], known: Collection[str]) -> tuple[int, str]:
+    if not any(line.strip() for line in lines):
+        raise ResultsError.at(path, "the file is empty")
+
+    def known_names(candidate: tuple[int, str]) -> int:
+        line, delimiter = candidate
+        return len({_spelled_plainly(cell) for cell in lines[line - 1].split(delimiter)} & {*known})
+
+    line_numbers = range(1, min(len(lines), _MAX_LINES_ABOVE_HEADER + 1) + 1)
+    best = max(itertools.product(line_numbers, _DELIMITERS), key=known_names)
+    if known_names(best) < 2:
+        raise ResultsError.at(
+            path,
+            "no header found: one of the first lines must name the columns, "
+            "separated by commas, semicolons or tabs",
+        )
+    return best
+
+
+def _split(
+    path: Path, lines: list[str], first_line: int, delimiter: str
+) -> Iterator[tuple[int, list[str]]]:
+    reader = csv.reader(
+        lines[first_line - 1 :], delimiter=delimiter, skipinitialspace=True, strict=True
+    )
+    line = first_line
+    try:
+        for cells in reader:
+            yield line, [_as_written(cell) for cell in cells]
+            line = first_line + reader.line_num
+    except csv.Error as error:
+        raise ResultsError.at(path, f"not valid CSV (check the quotes): {error}", line) from None
+
+
+def _as_written(cell: str) -> str:
+    text = cell.strip()
+    return text[1:] if text.startswith("'") and _FORMULA.match(text) else text
+
+
+def _spelled_plainly(name: str) -> str:
+    return "_".join(name.strip('"\ufeff \t\n').lower().replace("-", " ").split())
+
+
+def _column_names(cells: list[str], known: Collection[str]) -> list[str]:
+    return [name if (name := _spelled_plainly(cell)) in known else cell for cell in cells]
+
+
+def _refuse_repeated_column(path: Path, header: list[str], line: int) -> None:
+    seen = set()
+    for name in filter(None, header):
+        if name in seen:
+            raise ResultsError.at(path, f"the column {name} appears twice", line)
+        seen.add(name)
+
+
+def _by_column(path: Path, header: list[str], cells: list[str], line: int) -> dict[str, str]:
+    if any(header[len(cells) :]) or any(cells[len(header) :]):
+        raise ResultsError.at(path, f"{len(cells)} cells, but the header has {len(header)}", line)
+    record = {}
+    for position, (name, cell) in enumerate(zip(header, cells, strict=False), start=1):
+        if cell:
+            record[name or f"column {position}"] = cell
+    return record
