@@ -6,11 +6,11 @@ from operator import attrgetter
 
 from kmgpu.results.row import Row
 
-_KERAS_BACKENDS = ("tensorflow", "jax")
-_same_work_in_one_run = attrgetter(
+KERAS_BACKENDS = ("tensorflow", "jax")
+work_in_run = attrgetter(
     "suite", "machine", "run_id", "model", "dataset", "precision", "device_kind", "batch_per_device"
 )
-_way_of_running = attrgetter("implementation", "backend", "data_format", "device_name", "settings")
+way_of_running = attrgetter("implementation", "backend", "data_format", "device_name", "settings")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,7 +35,7 @@ def ratio_to(baseline: str, row: Row, rows: Iterable[Row]) -> float | None:
             for other in rows
             if other.implementation == baseline
             and other.devices == row.devices
-            and (other.backend == row.backend or row.backend not in _KERAS_BACKENDS)
+            and (other.backend == row.backend or row.backend not in KERAS_BACKENDS)
         ),
     )
 
@@ -45,17 +45,17 @@ def scaling_of(row: Row, rows: Iterable[Row]) -> Scaling | None:
 
     `None` if `row` failed or `rows` hold no such row.
     """
-    way = _way_of_running(row)
-    alone = (other for other in rows if other.devices == 1 and _way_of_running(other) == way)
+    way = way_of_running(row)
+    alone = (other for other in rows if other.devices == 1 and way_of_running(other) == way)
     speedup = _over_fastest(row, alone)
     return None if speedup is None else Scaling(speedup=speedup, efficiency=speedup / row.devices)
 
 
 def _over_fastest(row: Row, candidates: Iterable[Row]) -> float | None:
-    work = _same_work_in_one_run(row)
+    work = work_in_run(row)
     rates = [
         other.samples_per_sec
         for other in candidates
-        if other.ok and other.samples_per_sec and _same_work_in_one_run(other) == work
+        if other.ok and other.samples_per_sec and work_in_run(other) == work
     ]
     return row.samples_per_sec / max(rates) if row.ok and row.samples_per_sec and rates else None
