@@ -1,0 +1,113 @@
+"""The project's tasks. Each makes its own environment in .nox/, with the pinned versions."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+
+import nox
+
+nox.options.sessions = ["lint", "tests", "docs"]
+nox.options.default_venv_backend = "venv"
+nox.options.reuse_existing_virtualenvs = True
+# Otherwise `nox -s benchmarks docs` would follow a broken run with a site of older rows.
+nox.options.stop_on_first_error = True
+
+PROJECT = nox.project.load_toml(Path(__file__).with_name("pyproject.toml"))["project"]
+FRAMEWORKS = ("keras", "tensorflow")
+# Tests that do not use Keras run once, in the process of the back end that is done sooner.
+MARKERS_BY_BACKEND = {"tensorflow": "keras", "jax": "keras or not keras"}
+PYTEST_FOUND_NO_TEST = 5
+
+
+@nox.session
+def benchmarks(session: nox.Session) -> None:
+    """Measure this machine. Arguments after `--` go to `kmgpu bench`."""
+    extras = "jax"
+    if has_nvidia_gpu():
+        if sys.platform != "linux":
+            session.error("TensorFlow and JAX use NVIDIA GPUs only on Linux; on Windows, use WSL2")
+        extras += ",cuda"
+    install(session, "-e", f".[{extras}]")
+    if "cuda" in extras:
+        # Without its libraries a framework only warns, and goes on with the CPU.
+        session.run("python", "-c", "import jax; print(jax.devices('gpu'))")
+    session.run("kmgpu", "bench", *session.posargs)
+
+
+@nox.session
+def docs(session: nox.Session) -> None:
+    """Build the site into site/. With `-- serve`, serve it and rebuild it on every change."""
+    install_without_frameworks(session, "docs")
+    if session.posargs[:1] == ["serve"]:
+        session.run("mkdocs", *session.posargs)
+    else:
+        session.run("mkdocs", "build", "--strict")
+
+
+@nox.session
+def tests(session: nox.Session) -> None:
+    """Run the tests, both back ends side by side. Arguments after `--` go to pytest."""
+    install(session, "-e", ".[tests]")
+    python = shutil.which("python", path=session.bin)
+    session.log("Running pytest for each back end; its output follows when it ends")
+    exit_codes = run_for_each_backend([python, "-m", "pytest", *session.posargs])
+    # A selection of tests may leave one back end with none, but not both.
+    allowed = {0, PYTEST_FOUND_NO_TEST} if session.posargs else {0}
+    if 0 not in exit_codes.values() or not allowed.issuperset(exit_codes.values()):
+        session.error(f"pytest's exit codes: {exit_codes}")
+
+
+@nox.session
+def lint(session: nox.Session) -> None:
+    """Check style and formatting of all code, and the types of src/."""
+    install_without_frameworks(session, "lint", "docs")
+    session.run("ruff", "check", ".")
+    session.run("ruff", "format", "--check", ".")
+    session.run("mypy")
+
+
+def install(session: nox.Session, *requirements: str) -> None:
+    session.install("-c", "constraints.txt", *requirements)
+
+
+def install_without_frameworks(session: nox.Session, *extras: str) -> None:
+    """Saves gigabytes, and shows that the site needs no framework."""
+    requirements = [name for name in PROJECT["dependencies"] if not name.startswith(FRAMEWORKS)]
+    for extra in extras:
+        requirements += PROJECT["optional-dependencies"][extra]
+    install(session, *requirements)
+    install(session, "--no-deps", "-e", ".")
+
+
+def has_nvidia_gpu() -> bool:
+    try:
+        listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True)
+    except FileNotFoundError:
+        # A container can have the device without the driver's tools.
+        return any(Path("/dev").glob("nvidia[0-9]*"))
+    return listing.stdout.startswith("GPU ")
+
+
+def run_for_each_backend(pytest_command: list[str]) -> dict[str, int]:
+    """Keras fixes its back end at import, so each needs a process. Returns their exit codes."""
+    with ExitStack() as cleanup:
+        runs = {}
+        for backend, markers in MARKERS_BY_BACKEND.items():
+            output = cleanup.enter_context(tempfile.TemporaryFile("w+", errors="replace"))
+            process = subprocess.Popen(
+                [*pytest_command, "-m", markers, "-o", f"cache_dir=.pytest_cache/{backend}"],
+                env={**os.environ, "KERAS_BACKEND": backend},
+                stdout=output,
+                stderr=subprocess.STDOUT,
+            )
+            cleanup.callback(process.terminate)
+            runs[backend] = process, output
+        for backend, (process, output) in runs.items():
+            process.wait()
+            output.seek(0)
+            print(f"\nKERAS_BACKEND={backend}\n{output.read()}", flush=True)
+        return {backend: process.returncode for backend, (process, _) in runs.items()}
