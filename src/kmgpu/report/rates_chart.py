@@ -1,0 +1,103 @@
+"""Comparisons as bars of samples a second, a panel for each."""
+
+from collections.abc import Sequence
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, StrMethodFormatter
+
+from kmgpu.report import svg, wording
+from kmgpu.report.comparisons import NO_FEEDING, Comparison, Entry
+
+_BAR_INCHES = 0.27
+_TITLE_INCHES = 0.52
+_AXIS_INCHES = 0.62
+_LABEL_CHARACTER_INCHES = 0.088
+_MAX_LABEL_CHARACTERS = 28
+_MAX_TITLE_CHARACTERS = 58
+
+
+def rates_chart(comparisons: Sequence[Comparison]) -> str:
+    """Bars show the median, whiskers the range of repeats, a dashed line the no-feeding rate."""
+    heights = [
+        _TITLE_INCHES + _BAR_INCHES * len(comparison.entries) + _AXIS_INCHES
+        for comparison in comparisons
+    ]
+    longest = max(len(_label(entry)) for group in comparisons for entry in group.entries)
+    left = (0.2 + _LABEL_CHARACTER_INCHES * longest) / svg.WIDTH_INCHES
+    total = sum(heights)
+
+    def draw(figure: Figure) -> None:
+        top = total
+        for comparison, height in zip(comparisons, heights, strict=True):
+            for inches, text, weight in [
+                (0.18, comparison.workload, "bold"),
+                (0.39, comparison.hardware, "normal"),
+            ]:
+                title = wording.shortened(text, _MAX_TITLE_CHARACTERS)
+                figure.text(0, (top - inches) / total, title, weight=weight)
+            top -= height
+            bars = (height - _TITLE_INCHES - _AXIS_INCHES) / total
+            axes = figure.add_axes((left, (top + _AXIS_INCHES) / total, 0.96 - left, bars))
+            _draw_panel(axes, comparison.entries)
+
+    return svg.inline_svg(draw, height_inches=total, alt_text=_alt_text(comparisons))
+
+
+def _draw_panel(axes: Axes, entries: list[Entry]) -> None:
+    longest = max(map(_reach, entries))
+    for position, entry in enumerate(entries):
+        if entry.row.ok:
+            _draw_bar(axes, position, entry)
+        # All in one column, where no bar, whisker or dashed line crosses them.
+        start = longest * 1.03 if entry.row.ok else (longest or 1) * 0.02
+        axes.text(start, position, _note(entry), va="center", size=10)
+    ceilings = [_reach_of_bar(entry) for entry in entries if entry.row.implementation == NO_FEEDING]
+    if any(ceilings):
+        axes.axvline(max(ceilings), color=svg.INK, linestyle=(0, (3, 3)), linewidth=0.8)
+    axes.set_yticks(range(len(entries)), [_label(entry) for entry in entries])
+    axes.tick_params(axis="y", length=0)
+    axes.set(xlim=(0, longest * 1.22 or 1), ylim=(len(entries) - 0.4, -0.6))
+    axes.set_xlabel("samples per second", size=10, labelpad=2)
+    axes.xaxis.set_major_locator(MaxNLocator(nbins=4, steps=[1, 2, 5, 10], integer=True))
+    axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,.10g}"))
+    if not longest:
+        axes.set_xticks([])
+
+
+def _draw_bar(axes: Axes, position: int, entry: Entry) -> None:
+    row = entry.row
+    axes.barh(position, _reach_of_bar(entry), height=0.72, color=svg.colour_of(row.implementation))
+    if row.samples_per_sec_min is not None and row.samples_per_sec_max is not None:
+        ends = [row.samples_per_sec_min, row.samples_per_sec_max]
+        axes.plot(ends, [position] * 2, color=svg.INK, linewidth=1, marker="|", markersize=6)
+
+
+def _reach_of_bar(entry: Entry) -> float:
+    return (entry.row.samples_per_sec or 0) if entry.row.ok else 0
+
+
+def _reach(entry: Entry) -> float:
+    return max(_reach_of_bar(entry), entry.row.samples_per_sec_max or 0) if entry.row.ok else 0
+
+
+def _label(entry: Entry) -> str:
+    return wording.shortened(entry.label, _MAX_LABEL_CHARACTERS)
+
+
+def _note(entry: Entry) -> str:
+    if not entry.row.ok:
+        return wording.shortened(entry.row.status.replace("_", " "), _MAX_LABEL_CHARACTERS)
+    return wording.percent(entry.share_of_no_feeding)
+
+
+def _alt_text(comparisons: Sequence[Comparison]) -> str:
+    def outcome(entry: Entry) -> str:
+        result = wording.rate(entry.row.samples_per_sec) if entry.row.ok else _note(entry)
+        return f"{entry.label} {result}"
+
+    panels = (
+        f"{group.workload}, {group.hardware}: {'; '.join(map(outcome, group.entries))}."
+        for group in comparisons
+    )
+    return " ".join(["Bar chart of samples per second.", *panels])

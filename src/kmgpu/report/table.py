@@ -1,0 +1,71 @@
+"""Comparisons as an HTML table."""
+
+from collections.abc import Callable, Sequence
+
+from kmgpu.report import wording
+from kmgpu.report.comparisons import Comparison, Entry
+from kmgpu.report.wording import as_text
+
+_MAX_CAUSE_CHARACTERS = 400
+
+
+def _spread(entry: Entry) -> str:
+    ends = entry.row.samples_per_sec_min, entry.row.samples_per_sec_max
+    return "" if None in ends else " to ".join(map(wording.rate, ends))
+
+
+def _speedup(entry: Entry) -> str:
+    scaling = entry.gpu_scaling
+    return f"{scaling.speedup:.2f}" if scaling and entry.row.devices > 1 else ""
+
+
+def _efficiency(entry: Entry) -> str:
+    scaling = entry.gpu_scaling
+    return wording.percent(scaling.efficiency) if scaling and entry.row.devices > 1 else ""
+
+
+def _first_epoch(entry: Entry) -> str:
+    seconds = entry.row.first_epoch_sec
+    return "" if seconds is None else f"{seconds:,.1f}"
+
+
+_COLUMNS: dict[str, Callable[[Entry], str]] = {
+    "Samples/s": lambda entry: wording.rate(entry.row.samples_per_sec),
+    "Share of no feeding": lambda entry: wording.percent(entry.share_of_no_feeding),
+    "Speedup over 1 GPU": _speedup,
+    "Efficiency": _efficiency,
+    "Range of repeats": _spread,
+    "First epoch (s)": _first_epoch,
+}
+
+
+def rates_table(comparisons: Sequence[Comparison]) -> str:
+    """A section for each comparison. A column that no row fills is left out."""
+    measured = [entry for group in comparisons for entry in group.entries if entry.row.ok]
+    columns = [name for name, cell in _COLUMNS.items() if any(map(cell, measured))] or ["Samples/s"]
+    head = "".join(f'<th scope="col">{name}</th>' for name in ["Implementation", *columns])
+    sections = "".join(_section(comparison, columns) for comparison in comparisons)
+    return f"<table><thead><tr>{head}</tr></thead>{sections}</table>"
+
+
+def _section(comparison: Comparison, columns: list[str]) -> str:
+    dataset = comparison.entries[0].row.dataset
+    heading = (
+        f'<th scope="rowgroup" colspan="{len(columns) + 1}">{as_text(comparison.workload)}'
+        f"<small>{as_text(wording.listed([comparison.hardware, dataset]))}</small></th>"
+    )
+    lines = "".join(_line(entry, columns) for entry in comparison.entries)
+    return f"<tbody><tr>{heading}</tr>{lines}</tbody>"
+
+
+def _line(entry: Entry, columns: list[str]) -> str:
+    unsaid = " ".join(
+        word for word in entry.row.settings.split() if word not in entry.label.split()
+    )
+    name = as_text(entry.label) + (f"<small>{as_text(unsaid)}</small>" if unsaid else "")
+    if entry.row.ok:
+        cells = "".join(f"<td>{_COLUMNS[column](entry)}</td>" for column in columns)
+    else:
+        cause = as_text(wording.shortened(wording.failure(entry.row), _MAX_CAUSE_CHARACTERS))
+        cells = f'<td class="failed" colspan="{len(columns)}">{cause}</td>'
+    return f'<tr><th scope="row">{name}</th>{cells}</tr>'

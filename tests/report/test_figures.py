@@ -1,0 +1,143 @@
+import re
+from xml.etree import ElementTree
+
+import markdown
+import pytest
+
+from kmgpu.report.figures import chart_figure, scaling_figure, table_figure
+from kmgpu.report.measurements import Measurements
+from kmgpu.results import ResultsError
+from tests.results.made_up import comparison_rows, failed_row, made_up_row, save
+
+TWO_GPUS = comparison_rows() + comparison_rows(3600, devices=2)
+
+
+@pytest.fixture
+def show(tmp_path):
+    """A figure of some rows, as the element that it becomes in a page."""
+
+    def element(figure, rows):
+        html = markdown.markdown(figure(Measurements.read(save(tmp_path, rows)), "data.csv"))
+        as_xml = re.sub(r" (download|data-search-exclude)>", r' \1="">', html)
+        return ElementTree.fromstring(as_xml) if html else None
+
+    return element
+
+
+def text_of(element):
+    return " ".join(" ".join(element.itertext()).split())
+
+
+def lines_of(table):
+    return [[text_of(cell) for cell in line] for line in table.iter("tr")]
+
+
+def test_a_table_shows_rate_share_and_spread(show):
+    assert lines_of(show(table_figure, comparison_rows())) == [
+        [
+            "Implementation",
+            "Samples/s",
+            "Share of no feeding",
+            "Range of repeats",
+            "First epoch (s)",
+        ],
+        ["ResNet-50, batch 256 per device, mixed bfloat16 1 GPU, JAX, synthetic_imagenet"],
+        ["Keras fit", "1,200", "60.0%", "1,125 to 1,238", "12.5"],
+        ["kmgpu", "1,940", "97.0%", "1,819 to 2,001", "12.5"],
+        ["No feeding", "2,000", "100.0%", "1,875 to 2,062", "12.5"],
+    ]
+
+
+@pytest.mark.parametrize("figure", [table_figure, chart_figure, scaling_figure])
+def test_a_caption_says_where_the_numbers_come_from(show, figure):
+    caption = show(figure, TWO_GPUS).find("figcaption")
+    assert caption.text.startswith("Measured on h100 (Test Card) with JAX.")
+    assert caption.find("a").get("href") == "data.csv"
+    assert caption.find("code").text == "nox -s benchmarks -- feeding"
+
+
+def test_rows_of_two_runs_are_not_compared(show):
+    rows = [made_up_row(), made_up_row(implementation="keras_no_feeding", run_id="run-b")]
+    table = show(table_figure, rows)
+    assert len(table.findall(".//tbody")) == 2
+    assert [line[2] for line in lines_of(table) if line[0] == "kmgpu"] == [""]
+
+
+def test_back_ends_get_a_section_each_and_a_peer_joins_its_run(show):
+    both = comparison_rows() + comparison_rows(backend="tensorflow")
+    with_peer = [*comparison_rows(), made_up_row(implementation="pytorch_eager", backend="torch")]
+    assert len(show(table_figure, both).findall(".//tbody")) == 2
+    assert len(show(table_figure, with_peer).findall(".//tbody")) == 1
+
+
+def test_a_failed_row_shows_its_cause(show):
+    assert lines_of(show(table_figure, [failed_row()]))[-1] == [
+        "kmgpu",
+        "out of memory: needs 99 GiB",
+    ]
+    assert "out of memory" in text_of(show(chart_figure, [failed_row()]).find("svg"))
+
+
+def test_unknown_implementations_and_differing_settings_are_told_apart(show):
+    rows = [
+        made_up_row(implementation="horovod"),
+        made_up_row(settings="threads=1 xla=true"),
+        made_up_row(settings="threads=8 xla=true"),
+    ]
+    labels = {text.text for text in show(chart_figure, rows).iter("text")}
+    assert {"horovod", "kmgpu, threads=1", "kmgpu, threads=8"} <= labels
+
+
+def test_several_gpus_get_speedup_efficiency_and_an_ideal_line(show):
+    assert lines_of(show(table_figure, TWO_GPUS))[-2][:5] == [
+        "kmgpu",
+        "3,492",
+        "97.0%",
+        "1.80",
+        "90.0%",
+    ]
+    chart = show(scaling_figure, TWO_GPUS).find("svg")
+    assert "ideal" in text_of(chart)
+    assert "2 GPUs, JAX: kmgpu 1.80 times" in chart.get("aria-label")
+
+
+@pytest.mark.parametrize(("kind", "words"), [("cpu", "2 logical CPU devices"), ("", "2 devices")])
+def test_other_devices_are_never_shown_as_gpus_or_as_scaling(show, kind, words):
+    rows = comparison_rows(device_kind=kind) + comparison_rows(3600, devices=2, device_kind=kind)
+    for figure in table_figure, chart_figure:
+        html = ElementTree.tostring(show(figure, rows), encoding="unicode")
+        assert words in html
+        assert not re.search("GPU|Speedup|Efficiency", html)
+    assert show(scaling_figure, rows) is None
+
+
+def test_a_chart_has_units_alt_text_and_bars_to_scale(show):
+    chart = show(chart_figure, comparison_rows()).find("svg")
+    assert "samples per second" in text_of(chart)
+    assert "Keras fit 1,200; kmgpu 1,940; No feeding 2,000." in chart.get("aria-label")
+    bars = [
+        path for path in chart.iter("path") if re.fullmatch("fill: #.{6}", path.get("style", ""))
+    ]
+    corners = [[float(x) for x in re.findall(r"[ML] (\S+)", bar.get("d"))] for bar in bars]
+    widths = [max(xs) - min(xs) for xs in corners]
+    assert [width / widths[-1] for width in widths] == pytest.approx([0.6, 0.97, 1])
+
+
+@pytest.mark.parametrize("figure", [table_figure, chart_figure, scaling_figure])
+@pytest.mark.parametrize("text", ["<b>x</b> &amp;", '*x* [a](b) "`c`"', r"$\frac{$ {{ x }} 模型"])
+def test_text_from_a_csv_stays_text(show, figure, text):
+    changes = {"model": text, "implementation": text, "device_name": text}
+    element = show(figure, [made_up_row(devices=count, **changes) for count in (1, 2)])
+    body, caption = element
+    assert f"{text}, batch 256" in text_of(body)
+    assert f"({text})" in text_of(caption)
+
+
+def test_choosing_workloads_keeps_their_baselines(tmp_path):
+    path = save(tmp_path, comparison_rows() + comparison_rows(model="other", run_id="run-b"))
+    chosen = Measurements.read(path).where(model="other")
+    assert chosen.shares_of_no_feeding("keras_fit") == [0.6]
+    with pytest.raises(ResultsError, match=r"feeding\.csv: no rows with model=vgg"):
+        chosen.where(model="vgg")
+    with pytest.raises(ResultsError, match="no run has a rate for both horovod and"):
+        chosen.shares_of_no_feeding("horovod")
