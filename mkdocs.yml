@@ -1,0 +1,77 @@
+site_name: kmgpu
+site_description: Train an unchanged Keras model on many devices, to the same result as on one
+
+# No repo_url and no web font: either would make every page call another host.
+theme:
+  name: material
+  font: false
+  icon:
+    logo: material/expansion-card
+  features:
+    - content.code.copy
+    - navigation.footer
+    - navigation.sections
+  palette:
+    - media: "(prefers-color-scheme: light)"
+      scheme: default
+      primary: black
+      toggle:
+        icon: material/weather-night
+        name: Switch to the dark theme
+    - media: "(prefers-color-scheme: dark)"
+      scheme: slate
+      primary: black
+      toggle:
+        icon: material/weather-sunny
+        name: Switch to the light theme
+
+extra_css:
+  - assets/figures.css
+
+nav:
+  - Home: index.md
+  - Chapters:
+      - Feeding one GPU: feeding.md
+  - All measurements: machines.md
+  - Manual:
+      - Result files: manual/results.md
+      - Working on the site: manual/site.md
+      - API: manual/api.md
+
+watch:
+  - benchmarks
+
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
+  anchors: warn
+
+markdown_extensions:
+  - admonition
+  - attr_list
+  - pymdownx.details
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc:
+      permalink: true
+
+plugins:
+  - search
+  - macros:
+      modules: [kmgpu.report.macros]
+      on_undefined: strict
+      on_error_fail: true
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [src]
+          options:
+            # Read the source, never import it: importing would start a framework.
+            allow_inspection: false
+            heading_level: 3
+            members_order: source
+            merge_init_into_class: true
+            show_root_heading: true
+            show_source: false
+            separate_signature: true
+            show_signature_annotations: true
