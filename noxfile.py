@@ -18,7 +18,7 @@ nox.options.stop_on_first_error = True
 
 PROJECT = nox.project.load_toml(Path(__file__).with_name("pyproject.toml"))["project"]
 FRAMEWORKS = ("keras", "tensorflow")
-# Tests that do not use Keras run once, in the process of the back end that is done sooner.
+# Tests that do not use Keras run once, in JAX's process.
 MARKERS_BY_BACKEND = {"tensorflow": "keras", "jax": "keras or not keras"}
 PYTEST_FOUND_NO_TEST = 5
 
@@ -27,12 +27,12 @@ PYTEST_FOUND_NO_TEST = 5
 def benchmarks(session: nox.Session) -> None:
     """Measure this machine. Arguments after `--` go to `kmgpu bench`."""
     extras = "jax"
-    if has_nvidia_gpu():
+    if on_gpu := has_nvidia_gpu():
         if sys.platform != "linux":
             session.error("TensorFlow and JAX use NVIDIA GPUs only on Linux; on Windows, use WSL2")
         extras += ",cuda"
     install(session, "-e", f".[{extras}]")
-    if "cuda" in extras:
+    if on_gpu:
         # Without its libraries a framework only warns, and goes on with the CPU.
         session.run("python", "-c", "import jax; print(jax.devices('gpu'))")
     session.run("kmgpu", "bench", *session.posargs)
