@@ -85,7 +85,9 @@ def test_unknown_implementations_and_differing_settings_are_told_apart(show):
         made_up_row(settings="threads=8 xla=true"),
     ]
     labels = {text.text for text in show(chart_figure, rows).iter("text")}
-    assert {"horovod", "kmgpu, threads=1", "kmgpu, threads=8"} <= labels
+    assert {"horovod", "kmgpu", "threads=1", "threads=8"} <= labels
+    names = [line[0] for line in lines_of(show(table_figure, rows))[2:]]
+    assert names == ["kmgpu threads=1 xla=true", "kmgpu threads=8 xla=true", "horovod"]
 
 
 def test_several_gpus_get_speedup_efficiency_and_an_ideal_line(show):

@@ -17,12 +17,20 @@ Item = TypeVar("Item")
 
 @dataclass(frozen=True, kw_only=True)
 class Entry:
-    """A row with what is computed from it. `label` tells it from the rest of its comparison."""
+    """A row with what is computed from it. `variant` tells it from others of its name."""
 
     row: Row
-    label: str
+    variant: str
     share_of_no_feeding: float | None
     gpu_scaling: Scaling | None
+
+    @property
+    def name(self) -> str:
+        return wording.implementation(self.row.implementation)
+
+    @property
+    def label(self) -> str:
+        return wording.listed([self.name, self.variant])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,7 +71,7 @@ def _comparison(group: list[Row], run: list[Row]) -> Comparison:
     entries = [
         Entry(
             row=row,
-            label=_label(row, group),
+            variant=_variant(row, group),
             share_of_no_feeding=ratio_to(NO_FEEDING, row, run),
             # Logical CPU devices share their cores, so their speedup says nothing about scaling.
             gpu_scaling=scaling_of(row, run) if row.device_kind == "gpu" else None,
@@ -75,9 +83,7 @@ def _comparison(group: list[Row], run: list[Row]) -> Comparison:
     )
 
 
-def _label(row: Row, group: list[Row]) -> str:
+def _variant(row: Row, group: list[Row]) -> str:
     namesakes = [other for other in group if other.implementation == row.implementation]
     common = set.intersection(*(set(wording.options(other)) for other in namesakes))
-    own = " ".join(option for option in wording.options(row) if option not in common)
-    name = wording.implementation(row.implementation)
-    return f"{name}, {own}" if own else name
+    return " ".join(option for option in wording.options(row) if option not in common)

@@ -7,6 +7,8 @@ from pathlib import Path
 from kmgpu.report.wording import as_text
 from kmgpu.results import ResultsError
 
+_BOOKKEEPING = ("format_version", "fingerprint")
+
 
 def machine_facts(path: Path) -> str:
     """Shows whatever the file holds, so that a new fact needs no change here. It may be absent."""
@@ -21,7 +23,7 @@ def machine_facts(path: Path) -> str:
     items = "".join(
         f"<dt>{as_text(name)}</dt><dd>{as_text(value)}</dd>" for name, value in _leaves("", facts)
     )
-    summary = "<summary>Hardware and software</summary>"
+    summary = "<summary>About this machine</summary>"
     return f'\n<details class="info kmgpu-facts">{summary}<dl>{items}</dl></details>\n'
 
 
@@ -30,6 +32,7 @@ def _leaves(name: str, value: object) -> Iterator[tuple[str, str]]:
         value = dict(enumerate(value))
     if isinstance(value, dict):
         for key, inner in value.items():
-            yield from _leaves(f"{name} {key}".replace("_", " ").strip(), inner)
+            if key not in _BOOKKEEPING:
+                yield from _leaves(f"{name} {key}".replace("_", " ").strip(), inner)
     elif value is not None:
         yield name, str(value)

@@ -1,6 +1,7 @@
 """Comparisons as bars of samples a second, a panel for each."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -13,14 +14,15 @@ _BAR_INCHES = 0.27
 _TITLE_INCHES = 0.52
 _AXIS_INCHES = 0.62
 _LABEL_CHARACTER_INCHES = 0.088
-_MAX_LABEL_CHARACTERS = 28
-_MAX_TITLE_CHARACTERS = 58
+_MAX_LABEL_CHARACTERS = 20
+_MAX_VARIANT_CHARACTERS = 48
+_MAX_TITLE_CHARACTERS = 54
 
 
 def rates_chart(comparisons: Sequence[Comparison]) -> str:
     """Bars show the median, whiskers the range of repeats, a dashed line the no-feeding rate."""
     heights = [
-        _TITLE_INCHES + _BAR_INCHES * len(comparison.entries) + _AXIS_INCHES
+        _TITLE_INCHES + _BAR_INCHES * _edges(comparison.entries)[-1] + _AXIS_INCHES
         for comparison in comparisons
     ]
     longest = max(len(_label(entry)) for group in comparisons for entry in group.entries)
@@ -38,26 +40,36 @@ def rates_chart(comparisons: Sequence[Comparison]) -> str:
                 figure.text(0, (top - inches) / total, title, weight=weight)
             top -= height
             bars = (height - _TITLE_INCHES - _AXIS_INCHES) / total
-            axes = figure.add_axes((left, (top + _AXIS_INCHES) / total, 0.96 - left, bars))
+            axes = figure.add_axes((left, (top + _AXIS_INCHES) / total, 0.94 - left, bars))
             _draw_panel(axes, comparison.entries)
 
     return svg.inline_svg(draw, height_inches=total, alt_text=_alt_text(comparisons))
 
 
+def _edges(entries: list[Entry]) -> list[float]:
+    """Where each bar starts and the last one ends. A variant is written under its bar."""
+    return list(accumulate((1.6 if entry.variant else 1.0 for entry in entries), initial=0.0))
+
+
 def _draw_panel(axes: Axes, entries: list[Entry]) -> None:
     longest = max(map(_reach, entries))
-    for position, entry in enumerate(entries):
+    *positions, end = _edges(entries)
+    inset = (longest or 1) * 0.02
+    for position, entry in zip(positions, entries, strict=True):
         if entry.row.ok:
             _draw_bar(axes, position, entry)
         # All in one column, where no bar, whisker or dashed line crosses them.
-        start = longest * 1.03 if entry.row.ok else (longest or 1) * 0.02
+        start = longest * 1.03 if entry.row.ok else inset
         axes.text(start, position, _note(entry), va="center", size=10)
+        if entry.variant:
+            variant = wording.shortened(entry.variant, _MAX_VARIANT_CHARACTERS)
+            axes.text(inset, position + 0.72, variant, va="center", size=9)
     ceilings = [_reach_of_bar(entry) for entry in entries if entry.row.implementation == NO_FEEDING]
     if any(ceilings):
         axes.axvline(max(ceilings), color=svg.INK, linestyle=(0, (3, 3)), linewidth=0.8)
-    axes.set_yticks(range(len(entries)), [_label(entry) for entry in entries])
+    axes.set_yticks(positions, [_label(entry) for entry in entries])
     axes.tick_params(axis="y", length=0)
-    axes.set(xlim=(0, longest * 1.22 or 1), ylim=(len(entries) - 0.4, -0.6))
+    axes.set(xlim=(0, longest * 1.25 or 1), ylim=(end - 0.4, -0.6))
     axes.set_xlabel("samples per second", size=10, labelpad=2)
     axes.xaxis.set_major_locator(MaxNLocator(nbins=4, steps=[1, 2, 5, 10], integer=True))
     axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,.10g}"))
@@ -65,7 +77,7 @@ def _draw_panel(axes: Axes, entries: list[Entry]) -> None:
         axes.set_xticks([])
 
 
-def _draw_bar(axes: Axes, position: int, entry: Entry) -> None:
+def _draw_bar(axes: Axes, position: float, entry: Entry) -> None:
     row = entry.row
     axes.barh(position, _reach_of_bar(entry), height=0.72, color=svg.colour_of(row.implementation))
     if row.samples_per_sec_min is not None and row.samples_per_sec_max is not None:
@@ -82,7 +94,7 @@ def _reach(entry: Entry) -> float:
 
 
 def _label(entry: Entry) -> str:
-    return wording.shortened(entry.label, _MAX_LABEL_CHARACTERS)
+    return wording.shortened(entry.name, _MAX_LABEL_CHARACTERS)
 
 
 def _note(entry: Entry) -> str:

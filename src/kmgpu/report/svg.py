@@ -11,7 +11,7 @@ import matplotlib.style
 from matplotlib.figure import Figure
 
 # Narrow, so that the text is still readable when a phone scales the chart down.
-WIDTH_INCHES = 5.4
+WIDTH_INCHES = 5.0
 # Stands for the page's text colour, which is known only once the reader has picked a theme.
 INK = "#010203"
 GREY = "#8c8c8c"

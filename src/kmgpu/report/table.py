@@ -59,10 +59,8 @@ def _section(comparison: Comparison, columns: list[str]) -> str:
 
 
 def _line(entry: Entry, columns: list[str]) -> str:
-    unsaid = " ".join(
-        word for word in entry.row.settings.split() if word not in entry.label.split()
-    )
-    name = as_text(entry.label) + (f"<small>{as_text(unsaid)}</small>" if unsaid else "")
+    options = wording.listed([*entry.row.settings.split(), *entry.variant.split()], " ")
+    name = as_text(entry.name) + (f"<small>{as_text(options)}</small>" if options else "")
     if entry.row.ok:
         cells = "".join(f"<td>{_COLUMNS[column](entry)}</td>" for column in columns)
     else:

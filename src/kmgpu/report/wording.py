@@ -21,6 +21,7 @@ _MODELS = {
     "inception_v3": "InceptionV3",
     "resnet50": "ResNet-50",
     "resnet56": "ResNet-56",
+    "transformer": "Transformer",
 }
 _DEVICE_NOUNS = {"gpu": "GPU", "cpu": "logical CPU device", "": "device"}
 

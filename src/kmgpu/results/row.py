@@ -46,6 +46,7 @@ _LOWER_CASE_COLUMNS = (
     "status",
 )
 _MAX_DETAIL_CHARACTERS = 10_000
+_TERMINAL_COLOURS = re.compile(r"\x1b\[[0-9;]*m")
 _BLANKS = re.compile(r"[\s\x00-\x1f\x7f]+")
 
 
@@ -141,7 +142,7 @@ def _normalised(column: str, value: object) -> object:
         return None if value is None else _measure(column, value)
     if not isinstance(value, str):
         raise ValueError(f"{column} must be text, not {value!r}")
-    text = _BLANKS.sub(" ", value).strip()
+    text = _BLANKS.sub(" ", _TERMINAL_COLOURS.sub("", value)).strip()
     if column == "settings":
         return _sorted_settings(text)
     if column == "detail":
