@@ -1,0 +1,1 @@
+"""Builders `(sample_shape, classes) -> keras.Model`. Every model puts out logits."""

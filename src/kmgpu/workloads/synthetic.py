@@ -1,0 +1,48 @@
+"""Random data of any size, made in seconds. Never zeros: a GPU multiplies those faster."""
+
+import math
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import psutil
+
+_BLOCK_BYTES = 32 * 2**20
+
+
+def samples(rows: int, shape: tuple[int, ...], vocabulary: int | None = None) -> np.ndarray:
+    """Normally distributed float32 values, or int32 token ids below `vocabulary`.
+
+    One random block is copied all over the array: drawing every value would take far longer, and
+    a view that repeats the block would be read from the processor's cache.
+    """
+    row_bytes = 4 * math.prod(shape)
+    _require_memory(rows * row_bytes)
+    block_shape = (min(rows, max(1, _BLOCK_BYTES // row_bytes)), *shape)
+    random = np.random.default_rng(0)
+    block = (
+        random.standard_normal(block_shape, dtype="float32")
+        if vocabulary is None
+        else random.integers(vocabulary, size=block_shape, dtype="int32")
+    )
+    tiled = np.empty((rows, *shape), block.dtype)
+
+    def fill(start: int) -> None:
+        tiled[start : start + len(block)] = block[: rows - start]
+
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(fill, range(0, rows, len(block))))
+    return tiled
+
+
+def labels(rows: int, classes: int) -> np.ndarray:
+    return np.random.default_rng(1).integers(classes, size=rows, dtype="int32")
+
+
+def _require_memory(size_bytes: int) -> None:
+    # Linux grants the array anyway, and later kills a process of its own choice.
+    available = psutil.virtual_memory().available
+    if size_bytes > available:
+        raise MemoryError(
+            f"the data needs {size_bytes / 1e9:.1f} GB of host memory and {available / 1e9:.1f} GB "
+            "are free; lower steps_per_epoch or batch_per_device"
+        )

@@ -1,0 +1,81 @@
+"""A model with its data and its way of training: the same for every implementation."""
+
+import pkgutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from kmgpu.workloads import synthetic
+from kmgpu.workloads.catalog import DATASETS, MODELS
+
+if TYPE_CHECKING:
+    import keras
+
+PRECISIONS = ("float32", "mixed_bfloat16")
+DATA_FORMATS = ("channels_last", "channels_first")
+# Small enough that no model diverges on random labels: a GPU runs faster on NaNs.
+LEARNING_RATE = 0.001
+MOMENTUM = 0.9
+
+
+@dataclass(frozen=True, kw_only=True)
+class Workload:
+    """`data_dir` holds the files of a real data set; without it, Keras downloads them."""
+
+    model: str
+    dataset: str
+    precision: str = "float32"
+    data_format: str = "channels_last"
+    data_dir: str | None = None
+
+    @property
+    def classes(self) -> int:
+        return DATASETS[self.dataset].classes
+
+    @property
+    def sample_shape(self) -> tuple[int, ...]:
+        shape = MODELS[self.model].sample_shape or DATASETS[self.dataset].sample_shape
+        return (shape[-1], *shape[:-1]) if self.data_format == "channels_first" else shape
+
+    def build_model(self) -> "keras.Model":
+        """The untrained model, which puts out logits. Leaves Keras's global settings alone."""
+        import keras
+
+        build = pkgutil.resolve_name(f"kmgpu.workloads.models.{MODELS[self.model].builder}")
+        policy, data_format = keras.config.dtype_policy(), keras.config.image_data_format()
+        # keras.applications takes these two from the global settings only.
+        keras.config.set_dtype_policy(self.precision)
+        keras.config.set_image_data_format(self.data_format)
+        try:
+            return build(self.sample_shape, self.classes)
+        finally:
+            keras.config.set_dtype_policy(policy)
+            keras.config.set_image_data_format(data_format)
+
+    def compiled_model(self, steps_per_execution: int = 1) -> "keras.Model":
+        """The model with SGD with momentum, cross-entropy and the accuracy metric."""
+        import keras
+
+        model = self.build_model()
+        model.compile(
+            keras.optimizers.SGD(LEARNING_RATE, momentum=MOMENTUM),
+            keras.losses.SparseCategoricalCrossentropy(from_logits=True),
+            metrics=["accuracy"],
+            steps_per_execution=steps_per_execution,
+        )
+        return model
+
+    def arrays(self, rows: int) -> tuple[np.ndarray, np.ndarray]:
+        """Exactly `rows` samples and their labels. A real data set repeats if it is too short."""
+        spec = DATASETS[self.dataset]
+        if spec.load is None:
+            samples = synthetic.samples(rows, self.sample_shape, spec.vocabulary)
+            return samples, synthetic.labels(rows, spec.classes)
+        (images, labels), _ = spec.load(Path(self.data_dir) if self.data_dir else None)
+        if self.data_format == "channels_first":
+            images = images.transpose(0, 3, 1, 2)
+        chosen = np.arange(rows) % len(images)
+        scaled = np.divide(images[chosen], 255, dtype="float32", order="C")
+        return scaled, labels[chosen].astype("int32")
