@@ -1,0 +1,94 @@
+"""What `kmgpu bench` does, from its options to the saved rows."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from rich.console import Console
+
+from kmgpu.bench import process
+from kmgpu.bench.errors import BenchError
+from kmgpu.bench.ledger import has_failed
+from kmgpu.bench.machine import Machine
+from kmgpu.bench.plan import GpusByBackend, choose_backends, default_suites, plan
+from kmgpu.bench.progress import run_groups
+from kmgpu.bench.provenance import current_commit
+from kmgpu.bench.recording import Recorder
+from kmgpu.bench.suite import built_in_suites, find_suite, read_suite
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """The arguments of `kmgpu bench`; its help says what each means."""
+
+    suites: Sequence[str]
+    output: Path
+    machine: str | None
+    commit: str | None
+    backend: str | None
+    only: Sequence[str]
+    again: bool
+    dry_run: bool
+
+
+def list_suites(names: Sequence[str], console: Console) -> None:
+    for suite in [read_suite(find_suite(name)) for name in names or built_in_suites()]:
+        console.print(f"{suite.name} ({suite.device_kind}): {suite.description}", style="bold")
+        for comparison in suite.comparisons:
+            workload, batch = comparison.workload, comparison.schedule.batch_per_device
+            ways = dict.fromkeys(contender.implementation for contender in comparison.contenders)
+            console.print(f"  {workload.model}:{batch}, {workload.precision}: {', '.join(ways)}")
+
+
+def run_benchmarks(options: Options, console: Console) -> bool:
+    """Measures what is not up to date. False if cases failed and none succeeded."""
+    suites = [read_suite(find_suite(name)) for name in options.suites]
+    backends = choose_backends(options.backend)
+    machine = Machine.detect()
+    folder = machine.folder_in(options.output, options.machine)
+    gpus: GpusByBackend = {backend: [] for backend in backends}
+    if not suites or any(suite.device_kind == "gpu" for suite in suites):
+        gpus = _find_gpus(backends, machine, console)
+    groups = plan(suites or default_suites(gpus), gpus, options.only)
+    commit = current_commit() if options.commit is None else options.commit
+    recorder = Recorder(folder=folder, commit=commit, cpu_name=machine.hardware.cpu, gpus=gpus)
+
+    pending = []
+    for group in groups:
+        # Checked even with --again, so that an unreadable file stops the run before it starts.
+        if recorder.is_done(group) and not options.again:
+            console.print(f"{group.label}: up to date")
+        else:
+            pending.append(group)
+    if not pending:
+        console.print(f"Nothing to measure: {folder} is up to date. --again measures anyway.")
+        return True
+    if options.dry_run:
+        for group in pending:
+            console.print(group.label, *(f"  {case.label}" for case in group.cases), sep="\n")
+        console.print(f"Would save {sum(len(group.cases) for group in pending)} rows in {folder}")
+        return True
+
+    with machine.occupying(folder):
+        rows = run_groups(recorder, pending, console)
+    counts = Counter(row.status for row in rows)
+    console.print(f"Saved in {folder}: {', '.join(f'{n} {s}' for s, n in counts.items())}")
+    return any(row.ok for row in rows) or not any(map(has_failed, rows))
+
+
+def _find_gpus(backends: Sequence[str], machine: Machine, console: Console) -> GpusByBackend:
+    gpus = {}
+    for backend in backends:
+        try:
+            gpus[backend] = process.visible_gpus(backend)
+        except process.WorkerLost as lost:
+            raise BenchError(
+                f"{backend} does not start: {lost}. Mend it, or choose another --backend."
+            ) from None
+        if machine.hardware.gpus and not gpus[backend]:
+            console.print(
+                f"{backend} sees no GPU, although there is one. Is its CUDA build installed?",
+                style="yellow",
+            )
+    return gpus

@@ -1,0 +1,62 @@
+"""What this machine is made of, and a name for it that tells nothing else."""
+
+import os
+import platform
+import re
+from collections import Counter
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import pynvml
+
+_FILLER = re.compile(r"\((r|tm)\)|@.*|\d+-core|\b(nvidia|geforce|cpu|processor)\b")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Hardware:
+    """`cores` are those that this process may use."""
+
+    cpu: str
+    cores: int
+    memory_gib: int
+    gpus: tuple[str, ...]
+
+    @property
+    def name(self) -> str:
+        """Such as `4x-h100-80gb-hbm3`, or without a GPU `amd-epyc-16-cores`."""
+        cards = " ".join(f"{count}x {gpu}" for gpu, count in Counter(self.gpus).items())
+        text = _FILLER.sub(" ", (cards or self.cpu).lower()) + (
+            "" if cards else f" {self.cores} cores"
+        )
+        return "-".join(re.findall(r"[a-z0-9]+", text))[:80]
+
+
+def detect_hardware() -> Hardware:
+    affinity = getattr(os, "sched_getaffinity", None)
+    return Hardware(
+        cpu=_cpu_name(),
+        cores=len(affinity(0)) if affinity else os.cpu_count() or 1,
+        memory_gib=round(psutil.virtual_memory().total / 2**30),
+        gpus=_gpu_names(),
+    )
+
+
+def _cpu_name() -> str:
+    with suppress(OSError):
+        if found := re.search(r"^model name\s*:(.+)", Path("/proc/cpuinfo").read_text(), re.M):
+            return " ".join(found[1].split())
+    return platform.processor() or platform.machine()
+
+
+def _gpu_names() -> tuple[str, ...]:
+    try:
+        pynvml.nvmlInit()
+        try:
+            handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
+            return tuple(map(pynvml.nvmlDeviceGetName, handles))
+        finally:
+            pynvml.nvmlShutdown()
+    except pynvml.NVMLError:  # No NVIDIA driver.
+        return ()

@@ -1,0 +1,54 @@
+"""Which code a row was measured with, found without importing any of it."""
+
+import importlib.util
+import json
+import platform
+import subprocess
+from importlib import metadata
+from pathlib import Path
+
+_SOURCE_ROOT = Path(__file__).resolve().parents[3]
+# What a measurement depends on. Result files and pages are not among it.
+_MEASURED_PATHS = ("src", "benchmarks/suites", "pyproject.toml")
+# TensorFlow is published under several names.
+_DISTRIBUTIONS = {"tensorflow": ("tensorflow", "tensorflow-cpu", "tf-nightly")}
+
+
+def is_installed(package: str) -> bool:
+    return importlib.util.find_spec(package) is not None
+
+
+def versions(backend: str) -> str:
+    """Sorted `package=version` words."""
+    words = [f"python={platform.python_version()}"]
+    for package in ("kmgpu", "keras", "numpy", backend):
+        names = _DISTRIBUTIONS.get(package, (package,))
+        found = (each for name in names for each in metadata.distributions(name=name))
+        if distribution := next(found, None):
+            words.append(f"{package}={distribution.version}")
+    return " ".join(sorted(words))
+
+
+def current_commit(root: Path = _SOURCE_ROOT) -> str:
+    """kmgpu's commit, with `-dirty` if its code or suites were changed; empty if unknown."""
+    if not (root / ".git").exists():
+        return _commit_installed_from()
+    try:
+        commit = _git(root, "rev-parse", "--short=12", "HEAD")
+        changes = _git(root, "status", "--porcelain", "--", *_MEASURED_PATHS)
+    except (OSError, subprocess.CalledProcessError):
+        return ""
+    return f"{commit}-dirty" if changes else commit
+
+
+def _git(root: Path, *arguments: str) -> str:
+    command = ["git", "--no-optional-locks", "-C", str(root), *arguments]
+    return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
+
+
+def _commit_installed_from() -> str:
+    """An installer records the commit of a git URL (PEP 610)."""
+    for distribution in metadata.distributions(name="kmgpu"):
+        origin = json.loads(distribution.read_text("direct_url.json") or "{}")
+        return str(origin.get("vcs_info", {}).get("commit_id", ""))[:12]
+    return ""

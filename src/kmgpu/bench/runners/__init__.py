@@ -1,0 +1,1 @@
+"""One function `(Case) -> Outcome` for each implementation. They run in the worker process."""

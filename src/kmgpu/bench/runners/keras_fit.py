@@ -1,0 +1,15 @@
+"""Stock `fit` with default arguments, on shuffled host arrays."""
+
+from functools import partial
+
+from kmgpu.bench.backends import load_backend
+from kmgpu.bench.case import Case, Outcome
+from kmgpu.bench.runners.keras_timing import measured, time_fit
+
+
+def run(case: Case) -> Outcome:
+    x, y = case.workload.arrays(case.rows_per_epoch)
+    with load_backend(case.backend).stock_scope(case.device_names):
+        model = case.workload.compiled_model()
+        fit = partial(model.fit, x, y, batch_size=case.global_batch, shuffle=True)
+        return measured(model, time_fit(case, fit))

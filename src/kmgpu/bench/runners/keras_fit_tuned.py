@@ -1,0 +1,57 @@
+"""Stock `fit` at its best: several steps a dispatch, and an input that prefetches on threads."""
+
+from collections import deque
+from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from kmgpu.bench.backends import Batch, load_backend
+from kmgpu.bench.case import Case, Outcome
+from kmgpu.bench.runners.keras_timing import measured, time_fit
+
+_THREADS = 8
+
+
+def run(case: Case) -> Outcome:
+    backend = load_backend(case.backend)
+    steps = case.setting("steps_per_execution")
+    x, y = case.workload.arrays(case.rows_per_epoch)
+    with backend.stock_scope(case.device_names):
+        model = case.workload.compiled_model(steps)
+        if case.setting("prefetch"):
+            depth = _THREADS + 2 * steps
+            batches = prefetched(x, y, case.global_batch, backend.batch_sender(), depth)
+            steps_per_epoch = case.schedule.steps_per_epoch
+            # The generator shuffles; Keras would warn that it cannot.
+            fit = partial(model.fit, batches, steps_per_epoch=steps_per_epoch, shuffle=False)
+        else:
+            fit = partial(model.fit, x, y, batch_size=case.global_batch, shuffle=True)
+        return measured(model, time_fit(case, fit))
+
+
+def prefetched(
+    x: np.ndarray, y: np.ndarray, batch_size: int, send: Callable[[Batch], Any], depth: int
+) -> Generator[Any, None, None]:
+    """Shuffled batches without end, gathered and sent `depth` ahead.
+
+    A `PyDataset` would do the same, but Keras stops and starts its workers at every epoch.
+    """
+
+    def load(rows: np.ndarray) -> Any:
+        return send((x.take(rows, axis=0), y.take(rows, axis=0)))
+
+    ahead: deque[Future[Any]] = deque()
+    with ThreadPoolExecutor(_THREADS) as pool:
+        for rows in _shuffled_rows(len(x), batch_size):
+            ahead.append(pool.submit(load, rows))
+            if len(ahead) > depth:
+                yield ahead.popleft().result()
+
+
+def _shuffled_rows(row_count: int, batch_size: int) -> Iterator[np.ndarray]:
+    random = np.random.default_rng(0)
+    while True:
+        yield from random.permutation(row_count).reshape(-1, batch_size)

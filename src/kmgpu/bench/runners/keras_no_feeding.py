@@ -1,0 +1,18 @@
+"""Stock Keras's own compiled step on batches that are already on the device."""
+
+from kmgpu.bench.backends import load_backend
+from kmgpu.bench.case import Case, Outcome
+from kmgpu.bench.runners.keras_timing import measured
+from kmgpu.bench.runners.resident import resident_batches
+from kmgpu.bench.timing import time_steps
+
+
+def run(case: Case) -> Outcome:
+    backend = load_backend(case.backend)
+    steps = case.setting("steps_per_execution")
+    batches = resident_batches(case, steps)
+    with backend.stock_scope(case.device_names):
+        model = case.workload.compiled_model(steps)
+        # No step runs: this has Keras create the optimizer's and the metrics' variables.
+        model.fit(*batches[0], batch_size=case.global_batch, epochs=0, verbose=0)
+        return measured(model, time_steps(case, backend.resident_dispatch(model, batches), steps))

@@ -1,0 +1,33 @@
+"""`Trainer.fit` with default arguments, on shuffled host arrays."""
+
+from typing import Any
+
+import keras
+
+import kmgpu
+from kmgpu.bench.case import Case, Outcome
+from kmgpu.bench.runners.keras_timing import measured, time_fit
+
+
+class LossReader(keras.callbacks.Callback):
+    """A callback as a user would write it: it reads the loss of every step."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.losses: list[float] = []
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        self.losses.append(float(logs["loss"]))
+
+
+def run(case: Case) -> Outcome:
+    x, y = case.workload.arrays(case.rows_per_epoch)
+    model = case.workload.compiled_model()
+
+    def fit(**arguments: Any) -> None:
+        # Made here so that its start-up counts towards the first epoch.
+        trainer = kmgpu.Trainer(model, devices=case.device_names)
+        trainer.fit(x, y, batch_size=case.global_batch, shuffle=True, **arguments)
+
+    callbacks = [LossReader()] if case.setting("batch_callback") else []
+    return measured(model, time_fit(case, fit, callbacks))

@@ -1,0 +1,113 @@
+"""The same architecture in PyTorch, on batches that are already on the device."""
+
+import itertools
+from collections.abc import Callable, Sequence
+
+import torch
+
+from kmgpu.bench.case import Case, Outcome
+from kmgpu.bench.runners.resident import resident_batches
+from kmgpu.bench.timing import time_steps
+from kmgpu.bench.torch_twin import torch_twin
+from kmgpu.workloads.workload import LEARNING_RATE, MOMENTUM
+
+_STEPS_BEFORE_CAPTURE = 3
+
+Step = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+
+
+def run_eager(case: Case) -> Outcome:
+    return _run(case, tuned=False)
+
+
+def run_tuned(case: Case) -> Outcome:
+    """Adds `torch.compile`, and on a GPU one CUDA graph around the whole step."""
+    return _run(case, tuned=True)
+
+
+def _run(case: Case, *, tuned: bool) -> Outcome:
+    on_gpu = case.device_kind == "gpu"
+    device = torch.device("cuda" if on_gpu else "cpu")
+    # XLA tunes its convolutions, and multiplies float32 as TF32.
+    torch.backends.cudnn.benchmark = True
+    torch.set_float32_matmul_precision("high" if on_gpu else "highest")
+
+    channels_last = case.workload.data_format == "channels_last"
+    layout = torch.channels_last if channels_last else torch.contiguous_format
+    model = torch_twin(case.workload.build_model()).to(device, memory_format=layout)
+    batches = [
+        (torch.from_numpy(x).to(device), torch.from_numpy(y).long().to(device))
+        for x, y in resident_batches(case)
+    ]
+    step = training_step(model, device, case.workload.precision, compiled=tuned)
+    if tuned and on_gpu:
+        step = _as_cuda_graph(step)
+    rotating = itertools.cycle(batches)
+    epoch_secs = time_steps(case, lambda: step(*next(rotating)))
+    return Outcome(epoch_secs=epoch_secs, parameters=sum(p.numel() for p in trainable(model)))
+
+
+def trainable(model: torch.nn.Module) -> list[torch.nn.Parameter]:
+    return [parameter for parameter in model.parameters() if parameter.requires_grad]
+
+
+def training_step(
+    model: torch.nn.Module, device: torch.device, precision: str, *, compiled: bool
+) -> Step:
+    """A function that trains on a batch and returns its loss, without waiting for the device."""
+    optimizer = torch.optim.SGD(trainable(model), LEARNING_RATE, MOMENTUM, fused=True)
+    mixed = precision == "mixed_bfloat16"
+    # The running sums that Keras keeps for its loss and accuracy metrics.
+    totals = torch.zeros(2, device=device)
+
+    def forward(x: torch.Tensor, y: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        # A CUDA graph cannot be captured with autocast's cache of cast weights.
+        with torch.autocast(device.type, torch.bfloat16, enabled=mixed, cache_enabled=False):
+            logits = model(x)
+        loss = torch.nn.functional.cross_entropy(logits.float(), y)
+        accuracy = (logits.argmax(-1) == y).float().mean()
+        return loss, torch.stack([loss.detach(), accuracy])
+
+    loss_and_metrics = torch.compile(forward, dynamic=False) if compiled else forward
+
+    def step(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+        optimizer.zero_grad(set_to_none=True)
+        loss, metrics = loss_and_metrics(x, y)
+        loss.backward()
+        optimizer.step()
+        totals.add_(metrics.detach())
+        return loss.detach()
+
+    return step
+
+
+def _as_cuda_graph(step: Step) -> Step:
+    """Captures `step` at its first call, so that this counts towards the first epoch."""
+    graph = torch.cuda.CUDAGraph()
+    static: list[torch.Tensor] = []
+
+    def replay(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+        if not static:
+            static.extend(_capture(step, graph, x.clone(), y.clone()))
+        static_x, static_y, loss = static
+        static_x.copy_(x)
+        static_y.copy_(y)
+        graph.replay()
+        return loss
+
+    return replay
+
+
+def _capture(
+    step: Step, graph: torch.cuda.CUDAGraph, x: torch.Tensor, y: torch.Tensor
+) -> Sequence[torch.Tensor]:
+    # Compiling, tuning and creating the momentum buffers must be over before the capture.
+    stream = torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        for _ in range(_STEPS_BEFORE_CAPTURE):
+            step(x, y)
+    torch.cuda.current_stream().wait_stream(stream)
+    with torch.cuda.graph(graph, stream=stream):
+        loss = step(x, y)
+    return x, y, loss

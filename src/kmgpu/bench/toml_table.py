@@ -1,0 +1,99 @@
+"""Typed access to a TOML table, with errors that name the file and the key."""
+
+import codecs
+import difflib
+import tomllib
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NoReturn, TypeVar
+
+from kmgpu.bench.errors import BenchError
+
+T = TypeVar("T")
+
+_MAX_FILE_BYTES = 2**20
+_TYPE_NAMES = {str: "text in quotes", int: "a whole number", bool: "true or false", list: "a list"}
+
+
+@dataclass(frozen=True)
+class Table:
+    """`place` says where in the file the table is; a key that it lacks is looked up in `parent`."""
+
+    path: Path
+    values: Mapping[str, Any]
+    place: str = ""
+    parent: "Table | None" = None
+
+    @classmethod
+    def read(cls, path: Path) -> "Table":
+        try:
+            if path.stat().st_size > _MAX_FILE_BYTES:
+                raise BenchError(f"{path}: larger than the limit of 1 MiB")
+            data = path.read_bytes()
+            # Windows editors and shells write a byte order mark, which tomllib refuses.
+            is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+            return cls(path, tomllib.loads(data.decode("utf-16" if is_utf16 else "utf-8-sig")))
+        except OSError as error:
+            raise BenchError(f"{path}: cannot be read: {error.strerror}") from None
+        except UnicodeDecodeError:
+            raise BenchError(f"{path}: not UTF-8 text; save it as UTF-8") from None
+        except tomllib.TOMLDecodeError as error:
+            raise BenchError(f"{path}: not valid TOML: {error}") from None
+
+    def fail(self, key: str, problem: str) -> NoReturn:
+        place = self._holder(key).place
+        raise BenchError(f"{self.path}: {f'{place}: ' if place else ''}`{key}` {problem}")
+
+    def child(self, key: str, values: object, place: str, parent: "Table | None" = None) -> "Table":
+        """`values`, which were found under `key`, as a table."""
+        if not isinstance(values, dict):
+            self.fail(key, f"has {values!r} where a table belongs")
+        return Table(self.path, values, place, parent)
+
+    def allow_only(self, keys: Collection[str]) -> None:
+        for key in self.values:
+            if key not in keys:
+                self.fail(key, f"is not a known key; {suggest(key, keys)}")
+
+    def raw(self, key: str, default: object = None) -> Any:
+        """The value, of any type. Without a default, the key is required."""
+        value = self._holder(key).values.get(key, default)
+        if value is None:
+            self.fail(key, "is missing")
+        return value
+
+    def get(self, key: str, kind: type[T], default: T | None = None) -> T:
+        value = self.raw(key, default)
+        if type(value) is not kind:
+            self.fail(key, f"must be {_TYPE_NAMES[kind]}, not {value!r}")
+        return value
+
+    def count(self, key: str, default: int | None = None) -> int:
+        value = self.get(key, int, default)
+        if value < 1:
+            self.fail(key, f"must be at least 1, not {value}")
+        return value
+
+    def choice(self, key: str, choices: Collection[str], default: str | None = None) -> str:
+        value = self.get(key, str, default)
+        if value not in choices:
+            self.fail(key, f"cannot be {value!r}; {suggest(value, choices)}")
+        return value
+
+    def items(self, key: str) -> list[Any]:
+        items = self.get(key, list)
+        if not items:
+            self.fail(key, "is empty")
+        return items
+
+    def _holder(self, key: str) -> "Table":
+        inherited = self.parent and key not in self.values and key in self.parent.values
+        return self.parent if self.parent and inherited else self
+
+
+def suggest(mistake: str, choices: Iterable[str]) -> str:
+    names = list(choices)
+    if close := difflib.get_close_matches(mistake.lower(), names, n=1):
+        return f"did you mean {close[0]}?"
+    return f"choose from {', '.join(names)}"

@@ -1,0 +1,115 @@
+"""The PyTorch twin of each Keras layer that the workloads use, with that layer's weights."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn import functional
+
+from kmgpu.bench.torch_twin.modules import AddPositions, Function, SelfAttention
+
+Padding = tuple[int, int]
+
+_ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {"relu": nn.ReLU, "gelu": nn.GELU}
+
+
+def twin_of(layer: Any, padding: Padding | None = None) -> nn.Module:
+    """`padding` is that of a `ZeroPadding2D` before `layer`."""
+    kind = type(layer).__name__
+    if kind in _WINDOW_TWINS:
+        twin = _WINDOW_TWINS[kind](layer, padding or _own_padding(layer))
+    elif kind in _TWINS and padding is None:
+        twin = _TWINS[kind](layer)
+    else:
+        raise NotImplementedError(f"{layer.name} ({kind}) has no PyTorch twin")
+    activation = layer.get_config().get("activation", "linear")
+    return twin if activation == "linear" else nn.Sequential(twin, _ACTIVATIONS[activation]())
+
+
+def _own_padding(layer: Any) -> Padding:
+    if layer.padding == "valid":
+        return 0, 0
+    height, width = getattr(layer, "kernel_size", None) or layer.pool_size
+    if tuple(layer.strides) != (1, 1) or not height % 2 == width % 2 == 1:
+        raise NotImplementedError(f"{layer.name} pads unevenly, and has no PyTorch twin")
+    return height // 2, width // 2
+
+
+def _loaded(module: nn.Module, **arrays: np.ndarray) -> Any:
+    with torch.no_grad():
+        for name, array in arrays.items():
+            getattr(module, name).copy_(torch.tensor(array))
+    return module
+
+
+def _convolution(layer: Any, padding: Padding) -> nn.Module:
+    kernel, *bias = layer.get_weights()
+    height, width, inputs, outputs = kernel.shape
+    twin = nn.Conv2d(inputs, outputs, (height, width), layer.strides, padding, bias=bool(bias))
+    return _loaded(twin, weight=kernel.transpose(3, 2, 0, 1), **({"bias": bias[0]} if bias else {}))
+
+
+def _linear(kernel: np.ndarray, bias: np.ndarray) -> nn.Linear:
+    return _loaded(nn.Linear(*kernel.shape), weight=kernel.T, bias=bias)
+
+
+def _batch_normalization(layer: Any) -> nn.Module:
+    *gamma, beta, mean, variance = layer.get_weights()
+    twin = nn.BatchNorm2d(len(mean), layer.epsilon, momentum=1 - layer.momentum)
+    # PyTorch has no shift without a scale, so the scale stays at 1.
+    twin.weight.requires_grad_(layer.scale)
+    # Counting batches would cost a kernel for each layer, and Keras does not count.
+    twin.num_batches_tracked = None
+    scale = gamma[0] if gamma else np.ones_like(beta)
+    return _loaded(twin, weight=scale, bias=beta, running_mean=mean, running_var=variance)
+
+
+def _layer_normalization(layer: Any) -> nn.Module:
+    gamma, beta = layer.get_weights()
+    return _loaded(nn.LayerNorm(len(gamma), layer.epsilon), weight=gamma, bias=beta)
+
+
+def _self_attention(layer: Any) -> nn.Module:
+    if layer.input[0] is not layer.input[1]:
+        raise NotImplementedError(f"{layer.name} is not self-attention, and has no PyTorch twin")
+    *projections, output_kernel, output_bias = layer.get_weights()
+    kernels, biases = projections[::2], projections[1::2]
+    project_in = _linear(np.stack(kernels, 1).reshape(len(kernels[0]), -1), np.ravel(biases))
+    project_out = _linear(output_kernel.reshape(-1, len(output_bias)), output_bias)
+    return SelfAttention(layer.num_heads, project_in, project_out)
+
+
+def _first_weight(layer: Any) -> torch.Tensor:
+    return torch.tensor(layer.get_weights()[0])
+
+
+# Max pooling pads with minus infinity, which equals zero padding after a ReLU.
+_WINDOW_TWINS: dict[str, Callable[[Any, Padding], nn.Module]] = {
+    "Conv2D": _convolution,
+    "MaxPooling2D": lambda layer, padding: nn.MaxPool2d(layer.pool_size, layer.strides, padding),
+    "AveragePooling2D": lambda layer, padding: nn.AvgPool2d(
+        layer.pool_size, layer.strides, padding, count_include_pad=layer.padding == "valid"
+    ),
+}
+
+_TWINS: dict[str, Callable[[Any], nn.Module]] = {
+    "Activation": lambda _: nn.Identity(),
+    "Add": lambda _: Function(lambda a, b: a + b),
+    "BatchNormalization": _batch_normalization,
+    "Concatenate": lambda _: Function(lambda *branches: torch.cat(branches, 1)),
+    "Dense": lambda layer: _linear(*layer.get_weights()),
+    "Dropout": lambda layer: nn.Dropout(layer.rate),
+    "Embedding": lambda layer: nn.Embedding.from_pretrained(_first_weight(layer), freeze=False),
+    # Keras flattens in channels-last order in either data format.
+    "Flatten": lambda _: Function(lambda x: x.permute(0, 2, 3, 1).flatten(1)),
+    "GlobalAveragePooling1D": lambda _: Function(lambda x: x.mean(1)),
+    "GlobalAveragePooling2D": lambda _: nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten()),
+    "LayerNormalization": _layer_normalization,
+    "MultiHeadAttention": _self_attention,
+    "PaddedShortcut": lambda _: Function(
+        lambda x: functional.pad(x[:, :, ::2, ::2], (0, 0, 0, 0, 0, x.shape[1]))
+    ),
+    "PositionEmbedding": lambda layer: AddPositions(_first_weight(layer)),
+}

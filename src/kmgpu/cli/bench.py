@@ -1,0 +1,70 @@
+"""`kmgpu bench`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+
+from kmgpu.bench.command import Options, list_suites, run_benchmarks
+from kmgpu.bench.errors import BenchError
+from kmgpu.results import ResultsError
+
+
+def bench(
+    suites: Annotated[
+        list[str] | None,
+        typer.Argument(
+            help="Names of suites, or paths of suite files. Without any: the GPU suites, "
+            "or the quick profile if there is no GPU.",
+            show_default=False,
+        ),
+    ] = None,
+    output: Annotated[
+        Path, typer.Option(help="The folder that gets MACHINE/SUITE.csv.", file_okay=False)
+    ] = Path("benchmarks/results"),
+    machine: Annotated[
+        str | None, typer.Option(help="The machine's name, instead of one made from its hardware.")
+    ] = None,
+    commit: Annotated[
+        str | None, typer.Option(help="The commit to record, where there is no git checkout.")
+    ] = None,
+    backend: Annotated[
+        str | None,
+        typer.Option(envvar="KERAS_BACKEND", help="tensorflow or jax, instead of all installed."),
+    ] = None,
+    only: Annotated[
+        list[str] | None,
+        typer.Option(metavar="MODEL[:BATCH]", help="Only this workload. May be repeated."),
+    ] = None,
+    again: Annotated[
+        bool, typer.Option("--again", help="Also measure workloads that are up to date.")
+    ] = False,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Show what would be measured, and stop.")
+    ] = False,
+    list_only: Annotated[bool, typer.Option("--list", help="List the suites, and stop.")] = False,
+) -> None:
+    """Measure training speed on this machine, and save it as CSV. An interrupted run resumes."""
+    console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+    options = Options(
+        suites=suites or (),
+        output=output,
+        machine=machine,
+        commit=commit,
+        backend=backend,
+        only=only or (),
+        again=again,
+        dry_run=dry_run,
+    )
+    try:
+        if list_only:
+            list_suites(options.suites, console)
+        elif not run_benchmarks(options, console):
+            raise typer.Exit(1)
+    except (BenchError, ResultsError) as error:
+        typer.echo(f"Error: {error}", err=True)
+        raise typer.Exit(2) from None
+    except KeyboardInterrupt:
+        typer.echo("Interrupted. Finished rows are saved; run it again to resume.", err=True)
+        raise typer.Exit(130) from None
