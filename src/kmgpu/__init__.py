@@ -1,3 +1,27 @@
 """Train an unchanged Keras model on many devices, to the same result as on one."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from kmgpu import callbacks
+    from kmgpu.cluster import init
+    from kmgpu.training.trainer import Trainer
+
 __version__ = "0.1.0"
+__all__ = ["Trainer", "callbacks", "init"]
+
+# Loaded on first use, so that `import kmgpu` starts no framework.
+_HOMES = {"Trainer": "kmgpu.training.trainer", "init": "kmgpu.cluster"}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "callbacks":
+        return import_module("kmgpu.callbacks")
+    if name in _HOMES:
+        return getattr(import_module(_HOMES[name]), name)
+    raise AttributeError(f"module 'kmgpu' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

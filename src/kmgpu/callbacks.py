@@ -1,0 +1,94 @@
+"""Callbacks that work in `Trainer.fit` and in stock `fit`."""
+
+import time
+from typing import Any, NamedTuple
+
+import keras
+
+from kmgpu.keras_hooks import loss_tracker
+
+__all__ = ["SamplesPerSec"]
+
+
+class _Mark(NamedTuple):
+    samples: float
+    seconds: float
+
+
+class SamplesPerSec(keras.callbacks.Callback):
+    """Adds the training throughput to each epoch's logs, as `samples_per_sec`.
+
+    Samples are counted by the model's own loss tracker, so a short batch counts at its real size.
+    Reading that count waits for the device, so the clock is right although steps are dispatched
+    ahead; it is read only at the ends of a timed stretch. Validation is not timed.
+
+    Warm-up is left out: in the first epoch, the first `warmup_steps` steps and the last one, which
+    is compiled again if it is short. A first epoch with no other steps logs NaN.
+
+    Args:
+        warmup_steps: Steps to leave out at the start of training.
+
+    Attributes:
+        samples: The samples in the timed steps so far.
+        seconds: The time that they took.
+    """
+
+    kmgpu_passive = True
+
+    def __init__(self, warmup_steps: int = 5) -> None:
+        super().__init__()
+        if not isinstance(warmup_steps, int) or warmup_steps < 1:
+            raise ValueError(f"warmup_steps must be at least 1, not {warmup_steps!r}.")
+        self.warmup_steps = warmup_steps
+        self.on_train_begin()
+
+    @property
+    def samples_per_sec(self) -> float:
+        """The throughput of all timed steps so far."""
+        return _rate(self.samples, self.seconds)
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        self.samples = 0.0
+        self.seconds = 0.0
+        self._first_epoch = True
+        self._in_epoch = False
+        self._start: _Mark | None = None
+        self._end: _Mark | None = None
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        self._in_epoch = True
+        self._start = None if self._first_epoch else self._mark()
+        self._end = None
+
+    # Not on_train_batch_end: with that hook, stock Keras waits for the device after every step.
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        if not self._first_epoch or self._end is not None:
+            return
+        steps = self.params.get("steps")
+        if self._start is not None and batch + 1 == steps:
+            self._end = self._mark()
+        elif self._start is None and batch >= self.warmup_steps and batch + 1 != steps:
+            mark = self._mark()
+            self._start = mark if mark.samples else None  # fused steps are announced early
+
+    def on_test_begin(self, logs: Any = None) -> None:
+        if self._in_epoch:  # validation is about to reset the count
+            self._end = self._end or self._mark()
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        end = self._end or self._mark()
+        start = self._start or end
+        samples, seconds = end.samples - start.samples, end.seconds - start.seconds
+        self.samples += samples
+        self.seconds += seconds
+        self._first_epoch = self._in_epoch = False
+        if logs is not None:
+            logs["samples_per_sec"] = _rate(samples, seconds)
+
+    def _mark(self) -> _Mark:
+        samples = float(loss_tracker(self.model).count.numpy())
+        return _Mark(samples, time.perf_counter())
+
+
+def _rate(samples: float, seconds: float) -> float:
+    return samples / seconds if samples > 0 and seconds > 0 else float("nan")

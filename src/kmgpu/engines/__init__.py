@@ -1,0 +1,30 @@
+"""The engines: the only code that places work on devices. Neither imports the other's framework."""
+
+from collections.abc import Sequence
+
+from kmgpu.engines.devices import choose_devices
+from kmgpu.engines.protocol import Engine
+
+
+def engine_class() -> type[Engine]:
+    """The engine for the back end that Keras runs on."""
+    import keras
+
+    backend = keras.backend.backend()
+    if backend == "tensorflow":
+        from kmgpu.engines.tensorflow.engine import TensorFlowEngine
+
+        return TensorFlowEngine
+    if backend == "jax":
+        from kmgpu.engines.jax.engine import JaxEngine
+
+        return JaxEngine
+    raise RuntimeError(
+        f"kmgpu does not support the Keras back end {backend!r}. "
+        "Set KERAS_BACKEND to 'tensorflow' or 'jax' before importing Keras."
+    )
+
+
+def create_engine(devices: int | Sequence[str] | None) -> Engine:
+    engine = engine_class()
+    return engine(choose_devices(devices, engine.available_devices()))

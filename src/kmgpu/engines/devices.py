@@ -1,0 +1,48 @@
+"""Turns the `devices` argument into names of devices that exist."""
+
+import re
+from collections.abc import Iterable, Sequence
+from numbers import Integral
+
+_NAME = re.compile(r"/?(?:device:)?(cpu|gpu):(\d+)")
+
+
+def choose_devices(wanted: int | Sequence[str] | None, available: list[str]) -> list[str]:
+    """Pick among `available`, which holds names such as "cpu:0" and "gpu:1"."""
+    default = [name for name in available if name.startswith("gpu")] or available
+    if wanted is None:
+        return default
+    if isinstance(wanted, Integral) and not isinstance(wanted, bool):
+        count = int(wanted)
+        if count < 1:
+            raise ValueError(f"devices must be at least 1, not {count}.")
+        if count > len(default):
+            raise ValueError(f"devices={count} is more than there are. {_describe(available)}")
+        return default[:count]
+    if isinstance(wanted, str):
+        wanted = [wanted]
+    names = [_normalise(name) for name in wanted] if isinstance(wanted, Iterable) else []
+    if not names:
+        raise ValueError(f"devices must be a count or a list of device names, not {wanted!r}.")
+    for name in names:
+        if name not in available:
+            raise ValueError(f"There is no device {name!r}. {_describe(available)}")
+        if names.count(name) > 1:
+            raise ValueError(f"devices lists {name!r} more than once.")
+    if len({name.partition(":")[0] for name in names}) > 1:
+        raise ValueError(f"devices must be all GPUs or all CPUs, not {names}.")
+    return names
+
+
+def _normalise(name: object) -> str:
+    match = _NAME.fullmatch(name.strip().lower()) if isinstance(name, str) else None
+    if match is None:
+        raise ValueError(f"{name!r} is not a device name such as 'gpu:0' or 'cpu:1'.")
+    return f"{match[1]}:{int(match[2])}"
+
+
+def _describe(available: list[str]) -> str:
+    return (
+        f"The back end sees {', '.join(available)}. "
+        "For logical CPU devices, call kmgpu.init(cpu_devices=N) before building the model."
+    )

@@ -1,0 +1,1 @@
+"""The JAX engine: one program for all devices, under `shard_map`."""

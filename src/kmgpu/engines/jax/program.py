@@ -1,0 +1,65 @@
+"""Runs a pure step on the model's variables, reusing their buffers."""
+
+import functools
+from collections.abc import Callable, Hashable
+
+import jax
+import keras
+import numpy as np
+
+from kmgpu.engines.interrupts import interrupts_held
+from kmgpu.engines.jax.residence import Residence
+from kmgpu.engines.protocol import Batch, Result, Tensor, Tree
+
+# (rows in the batch, the variables' values, the batch) -> (their new values, the result)
+PureStep = Callable[[int, list[Tensor], Tree], tuple[list[Tensor], Result]]
+
+
+class JaxProgram:
+    def __init__(
+        self,
+        step: PureStep,
+        variables: list[keras.Variable],
+        residence: Residence,
+        sharding: jax.sharding.Sharding,
+        jit: bool = True,
+    ) -> None:
+        self._step = step
+        self._variables = variables
+        self._residence = residence
+        self._sharding = sharding
+        self._jit = jit
+        self._compiled: dict[Hashable, Callable] = {}
+
+    def __call__(self, batch: Batch) -> Result:
+        values = self._residence.read(self._variables, self._sharding)
+        step = self._compiled.get(batch.signature)
+        if step is None:
+            return self._run_first(values, batch)
+        # The step consumes the old arrays, so the variables must get the new ones.
+        with interrupts_held():
+            values, result = step(values, batch.data)
+            self._residence.write(self._variables, values, self._sharding)
+        return result
+
+    def _run_first(self, values: list[Tensor], batch: Batch) -> Result:
+        """A new shape is where memory runs out, so its first step keeps a copy on the host."""
+        step = self._compile(values, batch)
+        saved = [np.array(value) for value in values]
+        with interrupts_held():
+            try:
+                values, result = jax.block_until_ready(step(values, batch.data))
+            except Exception:
+                values = jax.device_put(saved, self._sharding, may_alias=False)
+                raise
+            finally:
+                self._residence.write(self._variables, values, self._sharding)
+        self._compiled[batch.signature] = step
+        return result
+
+    def _compile(self, values: list[Tensor], batch: Batch) -> Callable:
+        step = functools.partial(self._step, batch.rows)
+        if not self._jit:
+            return step
+        jitted = jax.jit(step, donate_argnums=0, out_shardings=(self._sharding, None))
+        return jitted.lower(values, batch.data).compile()

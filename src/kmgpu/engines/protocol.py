@@ -1,0 +1,137 @@
+"""What the training code and the engines know of each other."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
+
+import numpy as np
+
+if TYPE_CHECKING:
+    import keras
+
+Tensor = Any
+Tree = Any
+Mode = Literal["train", "test", "predict"]
+
+
+class HostRows(Protocol):
+    """Rows of one array on the host, not yet copied, so that an engine can choose the buffer."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def dtype(self) -> np.dtype: ...
+
+    def copy(self, out: np.ndarray | None = None) -> np.ndarray: ...
+
+
+@dataclass(frozen=True, slots=True)
+class Batch:
+    """A global batch on the devices, in equal shards. `rows` does not count the padding."""
+
+    data: Tree
+    rows: int
+    signature: Hashable  # batches with equal signatures share a compiled step
+
+
+class Result(NamedTuple):
+    """What a step returns, possibly before the devices have computed it."""
+
+    shared: Tree = None  # the same on every replica
+    shards: Tree = None  # each replica's own rows
+
+
+class Collectives(Protocol):
+    """A replica's view of the others. The gradient of a collective is its true adjoint."""
+
+    size: int
+
+    def pick(self, table: np.ndarray) -> Tensor:
+        """This replica's entry in a table that has one for each."""
+
+    def sum(self, tensors: Tree) -> Tree: ...
+
+    def gather(self, tensor: Tensor) -> Tensor:
+        """All replicas' tensors, joined along the first axis."""
+
+    def take(self, tensor: Tensor, indices: Tensor) -> Tensor:
+        """Rows of a local tensor of any type, strings included."""
+
+    def trace(self) -> object:
+        """A token that changes inside a loop or branch, from which tensors cannot escape."""
+
+    def differentiate(self, function: Callable, values: list[Tensor]) -> tuple[list[Tensor], Tree]:
+        """The gradients of `function(values) -> (objective, extras)`, and those extras."""
+
+    def fuse(self, function: Callable, *args: Tree) -> Tree:
+        """`function(collectives, *args)`, compiled as one unit where the engine can."""
+
+
+# (collectives, the values of some variables, this replica's shard, rows in the global batch)
+ReplicaFunction = Callable[[Collectives, list[Tensor], Tree, int], Tree]
+
+
+class Step(Protocol):
+    """A step in two parts: what replicas do together, then what that does to the variables."""
+
+    variables: list["keras.Variable"]
+
+    def on_replica(
+        self, collectives: Collectives, values: list[Tensor], shard: Tree, rows: int
+    ) -> tuple[Tree, Tree]:
+        """An outcome that is the same on every replica, and this replica's `Result.shards`."""
+
+    def commit(self, outcome: Tree, rows: int, apply_gradients: Callable) -> Tree:
+        """Update the variables with ordinary Keras calls, and return `Result.shared`."""
+
+
+# Runs one step. On return, and after an exception, the variables hold a whole step's values.
+Program = Callable[[Batch], Result]
+
+
+class Engine(Protocol):
+    devices: list[str]
+    # TensorFlow's variables change in place and can be created by a step; JAX's cannot.
+    stateful: bool
+
+    def __init__(self, devices: Sequence[str]) -> None: ...
+
+    @staticmethod
+    def available_devices() -> list[str]: ...
+
+    @staticmethod
+    def create_cpu_devices(count: int) -> None: ...
+
+    def check_model(self, model: "keras.Model") -> None:
+        """Raise if the model's variables are already distributed by other means."""
+
+    def first_device(self) -> "Engine":
+        """An engine for the first of these devices alone."""
+
+    def place(self, data: Tree) -> Tree:
+        """Send each device its equal share of a tree of `HostRows`. Called from many threads."""
+
+    def split_program(self, model: "keras.Model", step: Step) -> Program: ...
+
+    def own_program(self, model: "keras.Model", mode: Mode) -> Program:
+        """The model's own `train_step`, `test_step` or `predict_step`, on one device."""
+
+    def replicate(self, function: ReplicaFunction) -> Callable[[list[np.ndarray], Batch], Tree]:
+        """Compile a function with no side effects. Calls give replica 0's result in NumPy."""
+
+    def trace(self, function: ReplicaFunction, values: list[np.ndarray], batch: Batch) -> None:
+        """Run the Python code of a function, and compute nothing."""
+
+    def start_fetch(self, result: Result) -> None:
+        """Begin copying a result to the host without waiting for it."""
+
+    def wait(self, result: Result) -> None: ...
+
+    def fetch(self, result: Result) -> Result:
+        """The result in NumPy, with the shards joined along the first axis."""
+
+    def release(self) -> None:
+        """Leave all variables where stock Keras had them."""
+
+    def is_out_of_memory(self, error: Exception) -> bool: ...

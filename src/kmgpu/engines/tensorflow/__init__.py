@@ -1,0 +1,1 @@
+"""The TensorFlow engine: a replica for each device, under `tf.distribute`."""

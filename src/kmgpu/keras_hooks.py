@@ -1,0 +1,241 @@
+"""Everything that kmgpu needs of Keras beyond its public API.
+
+tests/training/test_keras_hooks.py fails when Keras changes one of these.
+"""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
+
+import keras
+from keras.src import backend
+from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
+from keras.src.losses.loss import apply_mask, reduce_weighted_values
+from keras.src.random import seed_generator
+from keras.src.trainers.compile_utils import CompileLoss
+from keras.src.trainers.data_adapters import get_data_adapter
+from keras.src.trainers.data_adapters.array_data_adapter import can_convert_arrays
+from keras.src.trainers.data_adapters.data_adapter_utils import class_weight_to_sample_weights
+from keras.src.utils.python_utils import pythonify_logs
+from keras.src.utils.rng_utils import get_random_seed
+
+__all__ = [
+    "apply_mask",
+    "can_convert_arrays",
+    "class_weight_to_sample_weights",
+    "get_data_adapter",
+    "get_keras_mask",
+    "get_random_seed",
+    "pythonify_logs",
+    "reduce_weighted_values",
+]
+
+Tensor = Any
+
+RANDOM_FUNCTIONS = (
+    "beta",
+    "binomial",
+    "categorical",
+    "dropout",
+    "gamma",
+    "normal",
+    "randint",
+    "truncated_normal",
+    "uniform",
+)
+
+
+class Interceptor(Protocol):
+    """Takes over parts of Keras in one thread. `proceed` does what Keras would have done."""
+
+    def call_layer(self, proceed: Callable, layer: keras.Layer, *args: Any, **kwargs: Any) -> Any:
+        """A layer's own computation, after Keras has cast its inputs and found their masks."""
+
+    def moments(self, proceed: Callable, layer: keras.Layer, inputs: Tensor, mask: Tensor) -> Any:
+        """The batch statistics of a BatchNormalization layer."""
+
+    def add_loss(self, proceed: Callable, layer: keras.Layer, loss: Any) -> None: ...
+
+    def regularize_activity(self, regularizer: Callable, output: Tensor) -> Tensor: ...
+
+    def call_loss(self, proceed: Callable, compiled: Any, loss: Any, *args: Any) -> Tensor:
+        """One compiled loss, with the arguments `y_true, y_pred, sample_weight, name`."""
+
+    def draw(self, proceed: Callable, *args: Any, **kwargs: Any) -> Tensor:
+        """One of the `RANDOM_FUNCTIONS`."""
+
+    def next_seed(self, proceed: Callable, generator: Any, *args: Any, **kwargs: Any) -> Tensor: ...
+
+    def global_generator(self, proceed: Callable) -> keras.random.SeedGenerator: ...
+
+
+class _Thread(threading.local):
+    interceptor: Interceptor | None = None
+
+
+_thread = _Thread()
+_patch_lock = threading.Lock()
+_patches = contextlib.ExitStack()
+_patch_users = 0
+
+
+@contextlib.contextmanager
+def intercepted(interceptor: Interceptor) -> Iterator[None]:
+    """Route this thread's Keras calls through `interceptor`. Keras is untouched afterwards."""
+    global _patch_users
+    with _patch_lock:
+        if _patch_users == 0:
+            _install_patches()
+        _patch_users += 1
+    outer, _thread.interceptor = _thread.interceptor, interceptor
+    try:
+        yield
+    finally:
+        _thread.interceptor = outer
+        with _patch_lock:
+            _patch_users -= 1
+            if _patch_users == 0:
+                _patches.close()
+
+
+def _install_patches() -> None:
+    _reroute(keras.Layer, "_dispatch_call", "call_layer")
+    _reroute(keras.Layer, "add_loss", "add_loss")
+    _reroute(keras.layers.BatchNormalization, "_moments", "moments")
+    _reroute(CompileLoss, "_call_loss", "call_loss")
+    _reroute(keras.random.SeedGenerator, "next", "next_seed")
+    _reroute(seed_generator, "global_seed_generator", "global_generator")
+    for name in RANDOM_FUNCTIONS:
+        _reroute(backend.random, name, "draw")
+    _replace(keras.Layer, "activity_regularizer", property(_get_regularizer, _set_regularizer))
+
+
+def _replace(owner: Any, name: str, replacement: Any) -> None:
+    if name in vars(owner):
+        _patches.callback(setattr, owner, name, vars(owner)[name])
+    else:
+        _patches.callback(delattr, owner, name)
+    setattr(owner, name, replacement)
+
+
+def _reroute(owner: Any, name: str, method: str) -> None:
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def rerouted(*args: Any, **kwargs: Any) -> Any:
+        if _thread.interceptor is None:
+            return original(*args, **kwargs)
+        return getattr(_thread.interceptor, method)(original, *args, **kwargs)
+
+    _replace(owner, name, rerouted)
+
+
+def _get_regularizer(layer: keras.Layer) -> Callable | None:
+    regularizer = vars(layer).get("activity_regularizer")
+    if regularizer is None or _thread.interceptor is None:
+        return regularizer
+    return functools.partial(_thread.interceptor.regularize_activity, regularizer)
+
+
+def _set_regularizer(layer: keras.Layer, regularizer: Callable | None) -> None:
+    vars(layer)["activity_regularizer"] = regularizer
+
+
+def carry_annotations(source: Tensor, target: Tensor, move: Callable[[Tensor], Tensor]) -> Tensor:
+    """Give `target` the mask and logits that Keras keeps on `source`, moved as it was moved.
+
+    Cross-entropy reads the logits behind a softmax or sigmoid, and without them clips.
+    """
+    mask = get_keras_mask(source)
+    if mask is not None or get_keras_mask(target) is not None:
+        set_keras_mask(target, None if mask is None else move(mask))
+    if keras.backend.backend() == "tensorflow" and not hasattr(target, "_keras_logits"):
+        logits = getattr(source, "_keras_logits", None)
+        if logits is None and getattr(source, "op", None) is not None:
+            logits = source.op.inputs[0] if source.op.type in ("Softmax", "Sigmoid") else None
+        if logits is not None:
+            target._keras_logits = move(logits)
+    return target
+
+
+def global_seed_generator() -> keras.random.SeedGenerator:
+    return seed_generator.global_seed_generator()
+
+
+def is_seed_state(variable: keras.Variable) -> bool:
+    return variable.name == "seed_generator_state"
+
+
+def held_array(variable: keras.Variable) -> Tensor:
+    """`variable.value` without its scope look-ups, which add up over a model on every step."""
+    return variable._value
+
+
+def hold_array(variable: keras.Variable, array: Tensor) -> None:
+    """`variable.assign` on JAX, without its conversions and checks."""
+    variable._value = array
+
+
+def has_layout(variable: keras.Variable) -> bool:
+    return variable._layout is not None
+
+
+def all_layers(model: keras.Layer) -> list[keras.Layer]:
+    return model._flatten_layers()
+
+
+def reduction_axes(batch_norm: keras.layers.BatchNormalization) -> tuple[int, ...]:
+    return batch_norm._reduction_axes
+
+
+def build_for(model: keras.Model, batch: Any) -> None:
+    """Create the variables of the model, its metrics and its optimizer, as `fit` would."""
+    model._symbolic_build(data_batch=batch)
+
+
+def call_model(model: keras.Model, x: Any, training: bool) -> Any:
+    return model(x, training=training) if model._call_has_training_arg else model(x)
+
+
+def compute_loss(model: keras.Model, *batch: Any, training: bool) -> Tensor:
+    """`compute_loss(x, y, y_pred, sample_weight)`, whether or not it takes `training`."""
+    return model._compute_loss(*batch, training=training)
+
+
+def compiled_loss(model: keras.Model) -> Any:
+    return model._compile_loss
+
+
+def loss_objects(model: keras.Model) -> list[keras.Loss]:
+    return [entry.loss for entry in model._compile_loss._flat_losses]
+
+
+def compiled_metrics(model: keras.Model) -> Any:
+    return model._compile_metrics
+
+
+def loss_tracker(model: keras.Model) -> keras.metrics.Mean:
+    """The mean behind the logged loss. Its count is the rows seen; `compile` makes a new one."""
+    return model._loss_tracker
+
+
+def wrapped_function(wrapper: Any) -> tuple[Callable | None, dict[str, Any]]:
+    """The function and keyword arguments behind a loss or metric that wraps one."""
+    function = wrapper.fn if hasattr(wrapper, "fn") else getattr(wrapper, "_fn", None)
+    return function, getattr(wrapper, "_fn_kwargs", {})
+
+
+def final_logs(model: keras.Model, last_step_logs: dict[str, Any]) -> dict[str, Any]:
+    return model._get_metrics_result_or_logs(last_step_logs)
+
+
+def logs_in_metric_order(model: keras.Model, logs: dict[str, Any]) -> Any:
+    return model._flatten_metrics_in_order(logs)
+
+
+def take_restored_epoch(model: keras.Model) -> int | None:
+    """The epoch that a stock `BackupAndRestore` has just restored, if any."""
+    epoch, model._initial_epoch = model._initial_epoch, None
+    return epoch

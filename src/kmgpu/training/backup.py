@@ -1,0 +1,153 @@
+"""What `BackupAndRestore` asks for, with all the state that an unbroken run's weights need."""
+
+import contextlib
+import warnings
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+import keras
+import numpy as np
+
+from kmgpu.keras_hooks import global_seed_generator
+from kmgpu.training import backup_file
+from kmgpu.training.feeding.batches import Order, Source
+
+FILE_NAME = "kmgpu-backup.npz"
+
+_CALLBACK_STATE = {
+    keras.callbacks.EarlyStopping: ("wait", "best", "best_epoch", "stopped_epoch"),
+    keras.callbacks.ReduceLROnPlateau: ("wait", "best", "cooldown_counter"),
+    keras.callbacks.ModelCheckpoint: ("best",),
+}
+
+
+@dataclass(frozen=True)
+class Position:
+    """The next step to run."""
+
+    order: Order
+    epoch: int
+    step: int = 0
+    stopped: bool = False  # a callback has ended the training
+
+
+class Backup:
+    def __init__(
+        self,
+        request: keras.callbacks.BackupAndRestore,
+        model: keras.Model,
+        source: Source,
+        callbacks: list[keras.callbacks.Callback],
+    ) -> None:
+        if "://" in str(request.backup_dir):
+            raise ValueError(
+                f"backup_dir must be a local or mounted folder, not {request.backup_dir}: "
+                "a backup is replaced by renaming a file."
+            )
+        self._request = request
+        self._path = Path(request.backup_dir) / FILE_NAME
+        self._model = model
+        self._source = source
+        self._callbacks = [
+            (callback, kind)
+            for callback in callbacks
+            for kind in _CALLBACK_STATE
+            if isinstance(callback, kind)
+        ]
+        self._steps_since_saving = 0
+        self._within_epoch: list[tuple[keras.Variable, np.ndarray]] = []
+        self.every_steps: int | None = None if request.save_freq == "epoch" else request.save_freq
+
+    def _variables(self) -> list[keras.Variable]:
+        model = self._model
+        return [*model.variables, *model.optimizer.variables, *model.metrics_variables]
+
+    def after_step(self, epoch: Position, steps_done: int) -> None:
+        self._steps_since_saving += 1
+        # After a stop the epoch ends at once, and is saved then.
+        if self._steps_since_saving >= (self.every_steps or 0) and not self._model.stop_training:
+            self.save(replace(epoch, step=steps_done))
+
+    def save(self, position: Position) -> None:
+        self._steps_since_saving = 0
+        arrays = [np.asarray(variable.numpy()) for variable in self._variables()]
+        header = {
+            "position": asdict(position),
+            "source": self._source.identity,
+            "variables": len(arrays),
+            "global_seed": global_seed_generator().state.numpy(),
+            "callbacks": [],
+        }
+        for callback, kind in self._callbacks:
+            best_weights = getattr(callback, "best_weights", None) or []
+            state = {name: getattr(callback, name) for name in _CALLBACK_STATE[kind]}
+            header["callbacks"].append(
+                {"kind": kind.__name__, "state": state, "best_weights": len(best_weights)}
+            )
+            arrays += map(np.asarray, best_weights)
+        backup_file.write(self._path, header, arrays)
+
+    def restore(self) -> Position | None:
+        """Load the backup, if there is one, and say where to carry on."""
+        if not self._path.exists():
+            return None
+        header, arrays = backup_file.read(self._path)
+        values, best_weights = arrays[: header["variables"]], arrays[header["variables"] :]
+        variables = self._variables()
+        if [tuple(v.shape) for v in variables] != [value.shape for value in values]:
+            raise ValueError(
+                f"The backup {self._path} is of another model, optimizer or set of metrics. "
+                "Use another backup_dir, or move the file away to train from the start."
+            )
+        for variable, value in zip(variables, values, strict=True):
+            variable.assign(value)
+        global_seed_generator().state.assign(header["global_seed"])
+        self._restore_callbacks(header["callbacks"], best_weights)
+
+        saved = header["position"]
+        position = Position(**{**saved, "order": Order(**saved["order"])})
+        if position.step:
+            self._within_epoch = list(zip(variables, values, strict=True))
+        if not self._source.can_seek:
+            reason = "this input cannot seek, so it starts again from its first batch"
+        elif position.step and header["source"] != self._source.identity:
+            reason = "the data or the batch size has changed"
+        else:
+            return position
+        warnings.warn(
+            f"Resuming at the start of epoch {position.epoch + 1}: {reason}.", stacklevel=2
+        )
+        metrics = set(map(id, self._model.metrics_variables))
+        self._within_epoch = [pair for pair in self._within_epoch if id(pair[0]) not in metrics]
+        return replace(position, step=0)
+
+    def restore_within_epoch(self) -> None:
+        """Undo what starting an epoch for the second time did: to metrics, to the learning rate."""
+        for variable, value in self._within_epoch:
+            variable.assign(value)
+        self._within_epoch = []
+
+    def _restore_callbacks(self, saved: list[dict], arrays: list[np.ndarray]) -> None:
+        unmatched = list(self._callbacks)
+        for entry in saved:
+            weights, arrays = arrays[: entry["best_weights"]], arrays[entry["best_weights"] :]
+            match = next((pair for pair in unmatched if pair[1].__name__ == entry["kind"]), None)
+            if match is not None:
+                unmatched.remove(match)
+                vars(match[0]).update(
+                    entry["state"], **({"best_weights": weights} if weights else {})
+                )
+
+    def adopt_stock_backup(self) -> None:
+        """Let Keras load a backup that stock `fit` left, unless there is a later one of ours."""
+        if not self._path.exists():
+            self._request.on_train_begin()
+
+    def finish(self) -> None:
+        if self._request.delete_checkpoint:
+            folder = self._path.parent
+            stock = [*folder.glob("latest.weights.h5*"), *folder.glob("training_metadata.json*")]
+            for path in [*stock, backup_file.unfinished(self._path), self._path]:
+                path.unlink(missing_ok=True)
+            with contextlib.suppress(OSError):  # the user keeps other files there
+                folder.rmdir()

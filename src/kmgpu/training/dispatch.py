@@ -1,0 +1,69 @@
+"""Calls the callbacks, and knows which of them let the devices run ahead."""
+
+from typing import Any
+
+import keras
+
+from kmgpu.engines.protocol import Mode
+from kmgpu.training.splitting.known import is_stock
+
+
+class Dispatch:
+    """Unlike Keras's CallbackList, it calls from one thread, and only hooks that do something."""
+
+    def __init__(self, callbacks: list[keras.callbacks.Callback]) -> None:
+        self.callbacks = callbacks
+
+    @staticmethod
+    def listed(callbacks: Any, model: keras.Model, *, fit: bool, **params: Any) -> list:
+        """The user's callbacks with Keras's default ones, each told of the model and `params`."""
+        if not isinstance(callbacks, keras.callbacks.CallbackList):
+            progress = params["verbose"] != 0
+            given = keras.tree.flatten(callbacks) if callbacks else None
+            callbacks = keras.callbacks.CallbackList(
+                given, add_history=fit, add_progbar=progress, model=model, **params
+            )
+        return list(callbacks.callbacks)
+
+    def call(self, hook: str, *args: Any) -> None:
+        for callback in self.callbacks:
+            getattr(callback, hook)(*args)
+
+    def batch_hooks(self, mode: Mode, side: str) -> list:
+        hook = f"on_{mode}_batch_{side}"
+        return [getattr(callback, hook) for callback in self._with_batch_hook(mode, side)]
+
+    def logs_may_lag(self, mode: Mode) -> bool:
+        """Whether nothing that sees a step's logs can affect the next step."""
+        return all(map(_is_passive, self._with_batch_hook(mode, "end")))
+
+    def leaves_data_alone(self) -> bool:
+        """Whether no callback could change the arrays between two epochs."""
+        return all(
+            _is_passive(callback)
+            or (is_stock(callback) and not isinstance(callback, keras.callbacks.LambdaCallback))
+            for callback in self.callbacks
+        )
+
+    def _with_batch_hook(self, mode: Mode, side: str) -> list[keras.callbacks.Callback]:
+        names = [f"on_{mode}_batch_{side}"] + ([f"on_batch_{side}"] if mode == "train" else [])
+        return [
+            callback
+            for callback in self.callbacks
+            if any(_defines(callback, name) for name in names) and not _saves_by_epoch(callback)
+        ]
+
+
+def _defines(callback: keras.callbacks.Callback, hook: str) -> bool:
+    function = getattr(getattr(callback, hook), "__func__", None)
+    return function is not getattr(keras.callbacks.Callback, hook)
+
+
+def _saves_by_epoch(callback: keras.callbacks.Callback) -> bool:
+    return type(callback) is keras.callbacks.ModelCheckpoint and callback.save_freq == "epoch"
+
+
+def _is_passive(callback: keras.callbacks.Callback) -> bool:
+    return type(callback) is keras.callbacks.ProgbarLogger or getattr(
+        callback, "kmgpu_passive", False
+    )

@@ -1,0 +1,1 @@
+"""From the inputs of `fit` to batches on the devices."""

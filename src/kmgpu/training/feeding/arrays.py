@@ -1,0 +1,120 @@
+"""Arrays in memory or mapped from a file."""
+
+import contextlib
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import numpy as np
+
+from kmgpu.engines.protocol import Tree
+from kmgpu.keras_hooks import class_weight_to_sample_weights
+from kmgpu.training.feeding.batches import HostBatch, Order, count_rows, map_present
+
+DEFAULT_BATCH_SIZE = 32
+
+
+class ArraySource:
+    can_seek = True
+    is_static = True
+
+    def __init__(
+        self,
+        x: Tree,
+        y: Tree,
+        sample_weight: Tree,
+        *,
+        batch_size: int | None,
+        steps: int | None,
+        shuffle: bool | str,
+        class_weight: dict | None,
+    ) -> None:
+        x, y, sample_weight = map_present(as_array, (x, y, sample_weight))
+        self._rows = count_rows((x, y, sample_weight))
+        if self._rows == 0:
+            raise ValueError("The input has no rows.")
+        if class_weight is not None:
+            sample_weight = weights_of_classes(y, sample_weight, class_weight)
+        elif keras.tree.is_nested(y) and not keras.tree.is_nested(sample_weight):
+            weights = sample_weight
+            sample_weight = weights if weights is None else map_present(lambda _: weights, y)
+        self._arrays = keras.utils.pack_x_y_sample_weight(x, y, sample_weight)
+        self._batch_size = batch_size or (-(-self._rows // steps) if steps else DEFAULT_BATCH_SIZE)
+        self._batches = -(-self._rows // self._batch_size)
+        self._steps_asked = steps
+        self._shuffle = shuffle
+        self._order = Order()
+        self.steps: int | None = steps or self._batches
+        self.identity = f"{self._rows} rows, batch {self._batch_size}, steps {steps}, {shuffle=}"
+
+    def sample(self) -> HostBatch:
+        # Spread out, since neighbouring rows are often of one class.
+        count = min(self._batch_size, self._rows)
+        return self._batch(np.arange(count) * (self._rows // count))
+
+    def start_at(self, order: Order, epoch: int) -> None:
+        self._order = order
+
+    @contextlib.contextmanager
+    def epoch(self, epoch: int, skip: int = 0) -> Iterator[Iterator[HostBatch]]:
+        pass_epoch, window = self._order.window(epoch, self._batches, self._steps_asked)
+        yield self._batches_of(pass_epoch, window[skip:])
+
+    def _batches_of(self, pass_epoch: int, window: range) -> Iterator[HostBatch]:
+        generator = self._order.generator(pass_epoch)
+        size = self._batch_size
+        order = generator.permutation(self._rows) if self._shuffle is True else None
+        for index in window:
+            start, stop = index * size, min((index + 1) * size, self._rows)
+            indices = np.arange(start, stop) if order is None else order[start:stop]
+            if self._shuffle == "batch":
+                indices = self._order.generator(pass_epoch, index).permutation(indices)
+            yield self._batch(indices)
+
+    def _batch(self, indices: np.ndarray) -> HostBatch:
+        return HostBatch(self._arrays, indices, np.dtype(keras.config.floatx()))
+
+
+def as_array(value: Any) -> Any:
+    """Something with NumPy's row indexing, without a copy where the input allows it."""
+    kind = type(value).__name__
+    if isinstance(value, np.ndarray):
+        return value
+    if "Ragged" in kind:
+        raise TypeError("Ragged tensors are not supported. Pad them, and mask the padding.")
+    if hasattr(value, "tocsr"):
+        return value.tocsr()
+    if hasattr(value, "iloc"):
+        array = value.to_numpy()
+        if array.dtype == object and not isinstance(next(array.flat, ""), str | bytes):
+            array = value.to_numpy(keras.config.floatx())  # columns of mixed numeric types
+        return array if array.ndim > 1 else array[:, None]  # Keras makes a Series a column
+    if hasattr(value, "detach"):
+        return value.detach().cpu().numpy()
+    return keras.ops.convert_to_numpy(value) if kind == "SparseTensor" else np.asarray(value)
+
+
+def weights_of_classes(y: Tree, sample_weight: Tree, class_weight: dict) -> np.ndarray:
+    if sample_weight is not None:
+        raise ValueError("Give either class_weight or sample weights, not both.")
+    if y is None or keras.tree.is_nested(y):
+        raise ValueError("class_weight needs the targets of a model with a single output.")
+    # In pieces, so that one-hot targets in a memory map are never all in memory.
+    pieces = range(0, y.shape[0], 65536)
+    return np.concatenate(
+        [class_weight_to_sample_weights(y[start : start + 65536], class_weight) for start in pieces]
+    )
+
+
+def split_for_validation(data: Tree, fraction: float) -> tuple[Tree, Tree]:
+    """Views of the first rows and of the last `fraction` of them."""
+    data = map_present(as_array, data)
+    rows = count_rows(data)
+    cut = math.floor(rows * (1.0 - fraction))
+    if not 0 < cut < rows:
+        raise ValueError(
+            f"validation_split={fraction} leaves no rows for training or none for validation, "
+            f"out of {rows}."
+        )
+    return map_present(lambda a: a[:cut], data), map_present(lambda a: a[cut:], data)

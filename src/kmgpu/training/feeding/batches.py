@@ -1,0 +1,134 @@
+"""Batches on the host, and their way to the devices."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import keras
+import numpy as np
+
+from kmgpu.engines.protocol import Batch, Engine, Tree
+from kmgpu.training.layout import Layout
+
+
+@dataclass(frozen=True, slots=True)
+class Selection:
+    """Rows of an array that are read only when copied: a memory map is never read whole."""
+
+    array: Any
+    indices: np.ndarray
+    dtype: np.dtype
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (*self.indices.shape, *self.array.shape[1:])
+
+    def copy(self, out: np.ndarray | None = None) -> np.ndarray:
+        array = self.array
+        if isinstance(array, np.ndarray) and array.flags.c_contiguous and array.dtype == self.dtype:
+            # The default mode copies through a second buffer; other layouts would be copied whole.
+            return np.take(array, self.indices, axis=0, out=out, mode="clip")
+        rows = array[self.indices]
+        rows = rows.toarray() if hasattr(rows, "toarray") else rows  # SciPy's sparse matrices
+        if out is None:
+            return np.ascontiguousarray(rows, self.dtype)
+        out[...] = rows
+        return out
+
+
+@dataclass(frozen=True, slots=True)
+class HostBatch:
+    """Some rows of a tree of arrays, in Keras's form: `x`, `(x, y)` or `(x, y, sample_weight)`."""
+
+    arrays: Tree
+    indices: np.ndarray
+    float_dtype: np.dtype | None = None  # Keras casts arrays to floatx, but not streamed batches
+
+    @property
+    def rows(self) -> int:
+        return len(self.indices)
+
+    def resized(self, rows: int) -> "HostBatch":
+        """The first rows, repeated if there are too few."""
+        return HostBatch(self.arrays, np.resize(self.indices, rows), self.float_dtype)
+
+    def select(self, indices: np.ndarray) -> Tree:
+        def selection(array: Any) -> Selection:
+            floating = array.dtype.kind == "f" or array.dtype.name == "bfloat16"
+            cast = self.float_dtype is not None and floating
+            return Selection(array, indices, self.float_dtype if cast else array.dtype)
+
+        return map_present(selection, self.arrays)
+
+    def to_numpy(self) -> Tree:
+        return map_present(Selection.copy, self.select(self.indices))
+
+    def place(self, engine: Engine) -> Batch:
+        layout = Layout(self.rows, len(engine.devices))
+        data = self.select(self.indices[layout.sources.ravel()] if layout.padded else self.indices)
+        leaves = keras.tree.flatten_with_path(data)
+        shapes = tuple((path, leaf and (leaf.shape, leaf.dtype)) for path, leaf in leaves)
+        return Batch(engine.place(data), self.rows, (self.rows, shapes))
+
+
+class Source(Protocol):
+    """One input of `fit`, `evaluate` or `predict`."""
+
+    steps: int | None  # batches in an epoch, where that is known
+    can_seek: bool
+    # Batches are cheap descriptions that any thread may copy, and epochs have no side effects.
+    is_static: bool
+    identity: str  # a position in an epoch means the same in sources with the same identity
+
+    def sample(self) -> HostBatch:
+        """Rows to build and check the model with. Training still sees them."""
+
+    def epoch(self, epoch: int, skip: int = 0) -> AbstractContextManager[Iterator[HostBatch]]:
+        """The batches of an epoch, less the first `skip`."""
+
+    def start_at(self, order: "Order", epoch: int) -> None:
+        """Get ready to give `epoch`, which is later than `order.first_epoch` on resuming."""
+
+
+@dataclass(frozen=True)
+class Order:
+    """All that the order of the rows depends on, besides the epoch."""
+
+    seed: int = 0
+    first_epoch: int = 0
+
+    def window(self, epoch: int, batches: int, steps: int | None) -> tuple[int, range]:
+        """The epoch in which the current pass over the data began, and this epoch's batches.
+
+        As in Keras, short epochs carry on through the data, and stop early where it ends.
+        """
+        if steps is None:
+            return epoch, range(batches)
+        part = (epoch - self.first_epoch) % -(-batches // steps)
+        return epoch - part, range(part * steps, min((part + 1) * steps, batches))
+
+    def generator(self, *position: int) -> np.random.Generator:
+        return np.random.default_rng([self.seed % 2**64, *position])
+
+
+def map_present(function: Callable, *trees: Tree) -> Tree:
+    return keras.tree.map_structure(function, *trees, none_is_leaf=False)
+
+
+def count_rows(data: Tree) -> int:
+    """The common length of the arrays in `(x, y, sample_weight)`."""
+    parts = zip(
+        ("x", "y", "sample_weight"), keras.utils.unpack_x_y_sample_weight(data), strict=True
+    )
+    lengths = []
+    for name, part in parts:
+        for array in keras.tree.flatten(part):
+            if array is not None and not array.shape:
+                raise ValueError(f"{name} holds a scalar where an array of rows is needed.")
+            if array is not None:
+                lengths.append((name, array.shape[0]))
+    if len({length for _, length in lengths}) > 1:
+        found = ", ".join(f"{name} has {length}" for name, length in lengths)
+        raise ValueError(f"All arrays must have the same number of rows, but {found}.")
+    return lengths[0][1] if lengths else 0

@@ -1,0 +1,48 @@
+"""Runs jobs ahead of their consumer."""
+
+import itertools
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Executor, Future
+from typing import Generic, Self, TypeVar
+
+T = TypeVar("T")
+
+
+class Prefetch(Generic[T]):
+    """Results in the order of their jobs, at most `depth` ahead. A job's error comes in its turn.
+
+    Leaving the `with` block shuts the executor down, so no thread outlives it.
+    """
+
+    def __init__(self, jobs: Iterator[Callable[[], T]], executor: Executor, depth: int) -> None:
+        self._jobs = jobs
+        self._executor = executor
+        self._depth = depth
+        self._pending: deque[Future[T]] = deque()
+
+    def __enter__(self) -> Self:
+        try:
+            self._fill()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._executor.shutdown(cancel_futures=True)
+        self._pending.clear()
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> T:
+        if not self._pending:
+            raise StopIteration
+        result = self._pending.popleft().result()
+        self._fill()
+        return result
+
+    def _fill(self) -> None:
+        for job in itertools.islice(self._jobs, self._depth - len(self._pending)):
+            self._pending.append(self._executor.submit(job))

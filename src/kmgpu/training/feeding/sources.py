@@ -1,0 +1,60 @@
+"""Chooses the source for an input."""
+
+from numbers import Integral
+from typing import Any
+
+import keras
+
+from kmgpu.keras_hooks import can_convert_arrays
+from kmgpu.training.feeding.arrays import ArraySource
+from kmgpu.training.feeding.batches import Source
+from kmgpu.training.feeding.datasets import DatasetSource
+from kmgpu.training.feeding.streams import StreamSource
+
+
+def open_source(
+    x: Any,
+    y: Any = None,
+    sample_weight: Any = None,
+    *,
+    batch_size: int | None,
+    steps: int | None,
+    shuffle: bool | str = False,
+    class_weight: dict | None = None,
+) -> Source:
+    batch_size, steps = _count("batch_size", batch_size), _count("The number of steps", steps)
+    if limit := keras.config.max_steps_per_epoch():
+        steps = min(steps or limit, limit)
+    if x is None:
+        raise ValueError("The input x is missing.")
+    if can_convert_arrays((x, y, sample_weight)):
+        return ArraySource(
+            x,
+            y,
+            sample_weight,
+            batch_size=batch_size,
+            steps=steps,
+            shuffle="batch" if shuffle == "batch" else bool(shuffle),
+            class_weight=class_weight,
+        )
+    if keras.tree.is_nested(x) or can_convert_arrays(x):
+        raise ValueError(
+            "x, y and sample_weight must be arrays, or lists or dicts of arrays. "
+            "Convert lists of numbers with numpy.asarray."
+        )
+    if y is not None or sample_weight is not None:
+        raise ValueError(
+            f"With an input of type {type(x).__name__}, the targets and sample weights come in "
+            "its batches: leave out y and sample_weight."
+        )
+    if isinstance(x, keras.utils.PyDataset):
+        return DatasetSource(x, steps=steps, shuffle=bool(shuffle), class_weight=class_weight)
+    return StreamSource(x, steps=steps, class_weight=class_weight)
+
+
+def _count(name: str, value: Any) -> int | None:
+    if value is None:
+        return None
+    if not isinstance(value, Integral) or int(value) < 1:
+        raise ValueError(f"{name} must be a whole number of at least 1, not {value!r}.")
+    return int(value)

@@ -1,0 +1,81 @@
+"""The epochs of `fit`."""
+
+import functools
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+
+from kmgpu.keras_hooks import take_restored_epoch
+from kmgpu.training.backup import Backup, Position
+from kmgpu.training.dispatch import Dispatch
+from kmgpu.training.feeding.batches import Order, Source
+from kmgpu.training.feeding.feeder import Feeder
+from kmgpu.training.programs import Runner
+from kmgpu.training.steps import Pass
+
+
+@dataclass(kw_only=True)
+class Fit:
+    model: keras.Model
+    runner: Runner
+    source: Source
+    dispatch: Dispatch
+    backup: Backup | None
+    validate: Callable[[int], dict[str, Any]]  # an epoch's validation logs, if it has any
+    epochs: int
+
+    def run(self, order: Order) -> None:
+        model, dispatch, backup = self.model, self.dispatch, self.backup
+        model.stop_training = False
+        dispatch.call("on_train_begin", {})
+        if backup:
+            backup.adopt_stock_backup()
+        start = Position(order, take_restored_epoch(model) or order.first_epoch)
+        if backup:
+            start = backup.restore() or start
+        self.source.start_at(start.order, start.epoch)
+
+        logs: dict[str, Any] = {}
+        last_epoch = self.epochs - 1 if dispatch.leaves_data_alone() else None
+        with Feeder(self.source, self.runner.engine, last_epoch) as feeder:
+            for epoch in range(start.epoch, self.epochs):
+                if start.stopped:
+                    break
+                resumed = start if epoch == start.epoch else Position(start.order, epoch)
+                logs = self._epoch(feeder, resumed)
+                if model.stop_training:
+                    break
+        if isinstance(model.optimizer, keras.Optimizer) and self.epochs > 0:
+            model.optimizer.finalize_variable_values(model.trainable_weights)
+        self.runner.engine.release()
+        dispatch.call("on_train_end", logs)
+        if backup:
+            backup.finish()
+
+    def _epoch(self, feeder: Feeder, start: Position) -> dict[str, Any]:
+        model, backup, epoch = self.model, self.backup, start.epoch
+        steps = Pass(model, "train", self.runner, self.dispatch)
+        model.reset_metrics()
+        self.dispatch.call("on_epoch_begin", epoch, {})
+        after_step = None
+        if backup:
+            backup.restore_within_epoch()
+            if backup.every_steps:
+                after_step = functools.partial(backup.after_step, start)
+        with feeder.epoch(epoch, start.step) as batches:
+            steps.run(batches, start.step, after_step)
+        if not model.stop_training and steps.steps < (self.source.steps or 1):
+            warnings.warn(
+                f"The input ran out of data after {steps.steps} steps of epoch {epoch + 1}. It "
+                "should give steps_per_epoch * epochs batches.",
+                stacklevel=2,
+            )
+        logs = steps.logs()
+        logs.update({f"val_{name}": value for name, value in self.validate(epoch).items()})
+        self.dispatch.call("on_epoch_end", epoch, logs)
+        if backup:
+            backup.save(Position(start.order, epoch + 1, stopped=model.stop_training))
+        return logs

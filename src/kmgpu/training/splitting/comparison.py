@@ -1,0 +1,54 @@
+"""Tells a real difference between two results from rounding."""
+
+import keras
+import numpy as np
+
+from kmgpu.engines.protocol import Tree
+from kmgpu.keras_hooks import all_layers
+
+_RELATIVE_ROUNDING = {"bfloat16": 2**-8, "float16": 2**-11, "tensorfloat32": 2**-11}
+_FLOAT32_ROUNDING = 2**-21
+_MARGIN = 16
+
+
+def rounding_of(model: keras.Model, on_gpu: bool) -> float:
+    """The relative rounding of the model's arithmetic. GPUs multiply float32 as TensorFloat-32."""
+    dtypes = {layer.compute_dtype for layer in all_layers(model)}
+    dtypes |= {"tensorfloat32"} if on_gpu else set()
+    return max(_RELATIVE_ROUNDING.get(dtype, _FLOAT32_ROUNDING) for dtype in dtypes)
+
+
+def jittered(values: list[np.ndarray], chosen: list[bool], relative: float) -> list[np.ndarray]:
+    generator = np.random.default_rng(1)
+    return [
+        (value * (1 + relative * generator.standard_normal(value.shape))).astype(value.dtype)
+        if choose
+        else value
+        for value, choose in zip(values, chosen, strict=True)
+    ]
+
+
+def differs(actual: Tree, expected: Tree, jittered_expected: Tree, rounding: float) -> bool:
+    """Whether `actual` is much further from `expected` than rounding the weights moves it.
+
+    The arrays count as one vector, since a gradient that is zero in theory is only rounding.
+    """
+    leaves = [keras.tree.flatten(tree) for tree in (actual, expected, jittered_expected)]
+    if len(leaves[0]) != len(leaves[1]):
+        return True
+    error = noise = size = 0.0
+    for ours, theirs, moved in zip(*leaves, strict=True):
+        if np.shape(ours) != np.shape(theirs) or (ours is None) != (theirs is None):
+            return True
+        if theirs is None:
+            continue
+        if np.asarray(theirs).dtype.kind in "OSU":
+            error += np.inf if np.any(ours != theirs) else 0.0
+            continue
+        ours, theirs, moved = (np.asarray(array, "float64") for array in (ours, theirs, moved))
+        finite = np.isfinite(theirs) & np.isfinite(moved)  # the rest overflowed on one device too
+        error += np.sum(np.square(ours[finite] - theirs[finite]))
+        noise += np.sum(np.square(moved[finite] - theirs[finite]))
+        size += np.sum(np.square(theirs[finite]))
+    allowed = max(_MARGIN * np.sqrt(noise), 4 * rounding * np.sqrt(size), 1e-5 * np.sqrt(size))
+    return not np.sqrt(error) <= allowed

@@ -1,0 +1,227 @@
+"""The public face of the training loop."""
+
+import contextlib
+import random
+from collections.abc import Container, Iterator, Sequence
+from numbers import Integral
+from typing import Any, Literal
+
+import keras
+import numpy as np
+
+from kmgpu.cluster import refuse_unjoined_worker
+from kmgpu.engines import create_engine
+from kmgpu.engines.protocol import Mode
+from kmgpu.keras_hooks import get_random_seed, logs_in_metric_order
+from kmgpu.training.backup import Backup
+from kmgpu.training.dispatch import Dispatch
+from kmgpu.training.errors import memory_errors_explained
+from kmgpu.training.feeding.arrays import split_for_validation
+from kmgpu.training.feeding.batches import Order, Source, map_present
+from kmgpu.training.feeding.feeder import Feeder
+from kmgpu.training.feeding.sources import open_source
+from kmgpu.training.fitting import Fit
+from kmgpu.training.programs import Programs, Runner
+from kmgpu.training.steps import STOP_FLAGS, Pass
+
+
+class Trainer:
+    """Trains an unchanged Keras model on several devices, to the result it has on one.
+
+    `fit`, `evaluate` and `predict` take the arguments of Keras's own and return what those return.
+    `batch_size` is the global batch. Between calls the model is a plain Keras model.
+
+    Args:
+        model: A model built and compiled the ordinary way, in no distribution scope.
+        devices: A count, or names such as `["gpu:0", "gpu:2"]`. By default every GPU, or every
+            CPU device if there is none.
+        compression: Must be `None`: gradients are exchanged exactly.
+        batch_norm: `"global"` normalises with the statistics of the whole batch, as one device
+            does. `"local"` uses each device's own rows, which is cheaper and changes the result.
+        self_check: Whether to compare the split step with the one-device step before training a
+            model with layers that kmgpu does not know.
+    """
+
+    def __init__(
+        self,
+        model: keras.Model,
+        devices: int | Sequence[str] | None = None,
+        *,
+        compression: None = None,
+        batch_norm: Literal["global", "local"] = "global",
+        self_check: bool = True,
+    ) -> None:
+        if not isinstance(model, keras.Model):
+            raise TypeError(f"Trainer needs a keras.Model, not {type(model).__name__}.")
+        if compression is not None:
+            raise ValueError(f"compression={compression!r} is not available. Leave it at None.")
+        if batch_norm not in ("global", "local"):
+            raise ValueError(f"batch_norm must be 'global' or 'local', not {batch_norm!r}.")
+        refuse_unjoined_worker()
+        self._engine = create_engine(devices)
+        self._engine.check_model(model)
+        self._programs = Programs(
+            model=model,
+            engine=self._engine,
+            local_batch_norm=batch_norm == "local",
+            self_check=self_check,
+        )
+        seed = get_random_seed()
+        self._seed = random.getrandbits(32) if seed is None else seed
+
+    @property
+    def model(self) -> keras.Model:
+        """The model that is trained, in place."""
+        return self._programs.model
+
+    @property
+    def devices(self) -> list[str]:
+        """The names of the devices in use."""
+        return list(self._engine.devices)
+
+    def fit(
+        self,
+        x: Any = None,
+        y: Any = None,
+        batch_size: int | None = None,
+        epochs: int = 1,
+        verbose: int | str = "auto",
+        callbacks: Any = None,
+        validation_split: float = 0.0,
+        validation_data: Any = None,
+        shuffle: bool | str = True,
+        class_weight: dict | None = None,
+        sample_weight: Any = None,
+        initial_epoch: int = 0,
+        steps_per_epoch: int | None = None,
+        validation_steps: int | None = None,
+        validation_batch_size: int | None = None,
+        validation_freq: int | Container[int] = 1,
+    ) -> keras.callbacks.History:
+        """As `keras.Model.fit`. The shuffled order depends on Keras's seed and the epoch alone."""
+        model = self.model
+        epochs = min(epochs, keras.config.max_epochs() or epochs)
+        validated_epochs = _validated_epochs(validation_freq, epochs)
+        if validation_split and validation_data is None:
+            (x, y, sample_weight), validation_data = split_for_validation(
+                (x, y, sample_weight), validation_split
+            )
+        source = open_source(
+            x,
+            y,
+            sample_weight,
+            batch_size=batch_size,
+            steps=steps_per_epoch,
+            shuffle=shuffle,
+            class_weight=class_weight,
+        )
+        with self._on_devices():
+            runner = self._programs.runner("train", source.sample())
+            validation = None
+            if validation_data is not None:  # prepared now, to fail before any weight changes
+                held_out = open_source(
+                    *keras.utils.unpack_x_y_sample_weight(validation_data),
+                    batch_size=validation_batch_size or batch_size,
+                    steps=validation_steps,
+                )
+                validation = (self._programs.runner("test", held_out.sample()), held_out)
+
+            listed = Dispatch.listed(
+                callbacks, model, fit=True, verbose=verbose, epochs=epochs, steps=source.steps
+            )
+            requests = [c for c in listed if isinstance(c, keras.callbacks.BackupAndRestore)]
+            if len(requests) > 1:
+                raise ValueError("Give fit one BackupAndRestore callback, not several.")
+            if requests:
+                self._programs.create_variables("train", source.sample())
+            dispatch = Dispatch([callback for callback in listed if callback not in requests])
+
+            def validate(epoch: int) -> dict[str, Any]:
+                if validation is None or epoch + 1 not in validated_epochs:
+                    return {}
+                return self._test(*validation, dispatch)
+
+            Fit(
+                model=model,
+                runner=runner,
+                source=source,
+                dispatch=dispatch,
+                backup=Backup(requests[0], model, source, listed) if requests else None,
+                validate=validate,
+                epochs=epochs,
+            ).run(Order(self._seed, initial_epoch))
+        return model.history
+
+    def evaluate(
+        self,
+        x: Any = None,
+        y: Any = None,
+        batch_size: int | None = None,
+        verbose: int | str = "auto",
+        sample_weight: Any = None,
+        steps: int | None = None,
+        callbacks: Any = None,
+        return_dict: bool = False,
+    ) -> float | list[float] | dict[str, float]:
+        """As `keras.Model.evaluate`."""
+        source = open_source(x, y, sample_weight, batch_size=batch_size, steps=steps)
+        with self._on_devices():
+            runner = self._programs.runner("test", source.sample())
+            logs = self._test(runner, source, self._dispatch(callbacks, verbose, source))
+        return logs if return_dict else logs_in_metric_order(self.model, logs)
+
+    def predict(
+        self,
+        x: Any,
+        batch_size: int | None = None,
+        verbose: int | str = "auto",
+        steps: int | None = None,
+        callbacks: Any = None,
+    ) -> Any:
+        """As `keras.Model.predict`."""
+        source = open_source(x, batch_size=batch_size, steps=steps)
+        with self._on_devices():
+            runner = self._programs.runner("predict", source.sample())
+            dispatch = self._dispatch(callbacks, verbose, source)
+            dispatch.call("on_predict_begin", {})
+            outputs = self._single_pass("predict", runner, source, dispatch).outputs
+            dispatch.call("on_predict_end", {})
+        return map_present(lambda *parts: np.concatenate(list(map(np.atleast_1d, parts))), *outputs)
+
+    def _test(self, runner: Runner, source: Source, dispatch: Dispatch) -> dict[str, Any]:
+        dispatch.call("on_test_begin", {})
+        self.model.reset_metrics()
+        logs = self._single_pass("test", runner, source, dispatch).logs()
+        dispatch.call("on_test_end", logs)
+        return logs
+
+    def _single_pass(self, mode: Mode, runner: Runner, source: Source, dispatch: Dispatch) -> Pass:
+        setattr(self.model, STOP_FLAGS[mode], False)
+        source.start_at(Order(), 0)
+        steps = Pass(self.model, mode, runner, dispatch)
+        with Feeder(source, runner.engine) as feeder, feeder.epoch(0) as batches:
+            steps.run(batches)
+        return steps
+
+    def _dispatch(self, callbacks: Any, verbose: int | str, source: Source) -> Dispatch:
+        params = {"verbose": verbose, "epochs": 1, "steps": source.steps}
+        return Dispatch(Dispatch.listed(callbacks, self.model, fit=False, **params))
+
+    @contextlib.contextmanager
+    def _on_devices(self) -> Iterator[None]:
+        try:
+            with memory_errors_explained(self._engine):
+                yield
+        finally:
+            self._engine.release()
+
+
+def _validated_epochs(frequency: int | Container[int], epochs: int) -> Container[int]:
+    """Counted from 1, as in Keras."""
+    if isinstance(frequency, Integral) and int(frequency) > 0:
+        return range(0, epochs + 1, int(frequency))
+    if isinstance(frequency, list | tuple | set | range):
+        return frequency
+    raise ValueError(
+        f"validation_freq must be a positive whole number or a list of epochs, not {frequency!r}."
+    )
