@@ -1,5 +1,7 @@
 site_name: kmgpu
 site_description: Train an unchanged Keras model on many devices, to the same result as on one
+# So that links work when site/index.html is opened straight from the disk.
+use_directory_urls: false
 
 # No repo_url and no web font: either would make every page call another host.
 theme:
@@ -30,9 +32,9 @@ extra_css:
 
 nav:
   - Home: index.md
-  - Chapters:
+  - Article:
       - Feeding one GPU: feeding.md
-  - All measurements: machines.md
+      - All measurements: machines.md
   - Manual:
       - Result files: manual/results.md
       - Working on the site: manual/site.md

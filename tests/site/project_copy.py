@@ -33,6 +33,7 @@ def add_machines(results: Path) -> None:
             *comparison_rows(**rig),
             *comparison_rows(3800, devices=2, **rig),
             made_up_row(6100, devices=4, **rig),
+            made_up_row(5200, devices=4, settings="batch_callback=true prefetch=false", **rig),
             failed_row(devices=4, implementation="keras_fit", detail=MARKUP, **rig),
         ],
     )

@@ -48,10 +48,11 @@ def tab(browser, home):
 
 
 def test_every_page_stays_on_its_host_and_fits_a_phone(tab, home, built):
-    pages = [path.parent.relative_to(built.site) for path in built.site.rglob("index.html")]
+    pages = {path.relative_to(built.site).as_posix() for path in built.site.rglob("*.html")}
     assert len(pages) > 3
-    for page in pages:
-        tab.goto(f"{home}{page.as_posix()}/", wait_until="networkidle")
+    # The error page needs the address that the site is published at.
+    for page in sorted(pages - {"404.html"}):
+        tab.goto(home + page, wait_until="networkidle")
         assert tab.faults == [], page
         assert tab.evaluate("document.documentElement.scrollWidth") <= 375, page
         for link in tab.eval_on_selector_all("figcaption a", "all => all.map(a => a.href)"):
@@ -71,7 +72,7 @@ def test_chart_text_takes_the_colour_of_each_theme(tab, home):
     colours = set()
     for scheme in "light", "dark":
         tab.emulate_media(color_scheme=scheme)
-        tab.goto(f"{home}feeding/")
+        tab.goto(f"{home}feeding.html")
         fills = tab.eval_on_selector_all(
             ".kmgpu-chart text", "all => all.map(text => getComputedStyle(text).fill)"
         )
@@ -83,7 +84,7 @@ def test_chart_text_takes_the_colour_of_each_theme(tab, home):
 
 
 def test_markup_in_a_result_is_shown_not_run(tab, home):
-    tab.goto(f"{home}machines/")
+    tab.goto(f"{home}machines.html")
     assert tab.locator("td.failed").text_content() == f"out of memory: {MARKUP}"
     assert tab.locator(".kmgpu-facts dd").last.text_content() == MARKUP
     assert tab.locator("article img").count() == 0

@@ -11,14 +11,14 @@ from tests.site.project_copy import MKDOCS, build, copy_project
 
 
 def test_the_chapter_shows_its_csv_as_sentence_table_and_chart(built):
-    page = (built.site / "feeding" / "index.html").read_text()
+    page = (built.site / "feeding.html").read_text()
     assert "kmgpu reaches 97.0% of" in page
     assert "<td>465,600</td>" in page
     assert re.search(r'<svg[^>]* aria-label="Bar chart[^"]*kmgpu 465,600', page)
 
 
 def test_a_new_machine_appears_with_no_page_edited(built):
-    page = (built.site / "machines" / "index.html").read_text()
+    page = (built.site / "machines.html").read_text()
     assert re.findall(r'<h2 id="(\w+)"', page) == ["h100", "laptop", "rig"]
     assert "<dt>gpus 0 name</dt><dd>Test Card</dd>" in page
 
@@ -26,6 +26,12 @@ def test_a_new_machine_appears_with_no_page_edited(built):
 def test_the_linked_csv_is_the_source_file(built):
     copy = built.site / "benchmarks" / "results" / "rig" / "feeding.csv"
     assert copy.read_bytes() == (built.results / "rig" / "feeding.csv").read_bytes()
+
+
+def test_the_api_page_has_the_public_names(built):
+    page = (built.site / "manual" / "api.html").read_text()
+    anchors = set(re.findall(r' id="kmgpu\.([\w.]+)"', page))
+    assert {"Trainer.fit", "init", "callbacks.SamplesPerSec", "results.read_rows"} <= anchors
 
 
 def test_the_build_imports_no_framework(built):
@@ -66,7 +72,7 @@ def test_serve_follows_a_csv_and_outlives_a_broken_one(tmp_path):
 
     def chapter():
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        with direct.open(f"http://{address}/feeding/", timeout=120) as response:
+        with direct.open(f"http://{address}/feeding.html", timeout=120) as response:
             return response.read().decode()
 
     def wait_for(text, read):

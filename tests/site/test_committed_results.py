@@ -11,7 +11,7 @@ H100_FEEDING = ROOT / "benchmarks" / "results" / "h100" / "feeding.csv"
 def test_the_real_site_builds_and_shows_the_h100_rows(tmp_path):
     run = build(ROOT, tmp_path)
     assert run.returncode == 0, run.stderr
-    chapter = (tmp_path / "feeding" / "index.html").read_text()
+    chapter = (tmp_path / "feeding.html").read_text()
     for row in read_rows(H100_FEEDING):
         assert f"<td>{rate(row.samples_per_sec)}</td>" in chapter
 
