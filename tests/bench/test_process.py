@@ -1,0 +1,39 @@
+import pytest
+
+from kmgpu.bench.causes import one_line
+from kmgpu.bench.process import measure
+from tests.bench.made_up import replace_jax, tiny_case
+
+
+@pytest.mark.parametrize(
+    ("source", "status", "detail"),
+    [
+        ("raise ValueError('no\\ngood')", "failed", "ValueError: no good"),
+        ("raise RuntimeError('RESOURCE_EXHAUSTED: 9 GiB')", "out_of_memory", "9 GiB"),
+        ("import os; os.kill(os.getpid(), 9)", "out_of_memory", "SIGKILL"),
+        ("import os; print('bad', flush=True); os._exit(3)", "failed", "(exit code 3) bad"),
+    ],
+)
+def test_a_failed_process_gives_its_cause(tmp_path, monkeypatch, source, status, detail):
+    replace_jax(tmp_path, source, monkeypatch)
+    outcome = measure(tiny_case())
+    assert outcome.status == status
+    assert detail in outcome.detail
+
+
+def test_a_process_that_hangs_times_out(tmp_path, monkeypatch):
+    replace_jax(tmp_path, "import time; time.sleep(600)", monkeypatch)
+    assert measure(tiny_case(timeout_sec=1)).status == "timeout"
+
+
+@pytest.mark.parametrize(
+    ("message", "line"),
+    [
+        ("no '/home/al/x.gz' here", "no '.../x.gz' here"),
+        ("at /home/Al Bo/lib/a.py:3", "at .../a.py:3"),
+        (r"at C:\Users\Al Bo\a.py", "at .../a.py"),
+        ("\x1b[1m3/4\x1b[0m of a/b/c", "3/4 of a/b/c"),
+    ],
+)
+def test_a_cause_holds_no_path_of_the_machine(message, line):
+    assert one_line(message) == line

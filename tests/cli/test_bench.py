@@ -1,0 +1,142 @@
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+from typer.testing import CliRunner
+
+from kmgpu.cli import app
+from kmgpu.results import read_rows
+from tests.bench.made_up import SUITE, replace_jax, write_suite
+
+# The first worker fails at once. The next starts a process of its own, and both hang.
+FAIL_THEN_HANG = """
+import os, pathlib, subprocess, sys, time
+here = pathlib.Path(__file__).parent
+if not (here / "started").exists():
+    (here / "started").touch()
+    raise ValueError("first")
+helper = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"])
+(here / "draft").write_text(f"{os.getpid()} {helper.pid}")
+(here / "draft").rename(here / "pids")
+time.sleep(600)
+"""
+
+
+@pytest.fixture(autouse=True)
+def in_a_folder_of_its_own(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    monkeypatch.chdir(tmp_path)
+
+
+def bench(*arguments):
+    return CliRunner().invoke(app, ["bench", *map(str, arguments)])
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.05)
+
+
+def has_ended(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def test_the_list_shows_every_suite_and_workload():
+    result = bench("--list")
+    assert result.exit_code == 0
+    for text in ("feeding (gpu)", "peers (gpu)", "quick (cpu)", "resnet50:256"):
+        assert text in result.output
+
+
+def test_a_dry_run_imports_no_framework_and_writes_no_result(tmp_path):
+    command = [sys.executable, "-X", "importtime", "-m", "kmgpu", "bench", "quick", "--dry-run"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "typer" in imported
+    assert not imported & {"keras", "jax", "tensorflow", "torch"}
+    assert "keras_fit on 2 cpu" in done.stdout
+    assert not (tmp_path / "benchmarks").exists()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["missing.toml"], "missing.toml: cannot be read"),
+        (["quick", "--backend", "torch"], "must be tensorflow or jax"),
+        (["quick", "--only", "vgg"], "matches no workload"),
+    ],
+)
+def test_a_mistake_gets_one_line(arguments, message):
+    result = bench(*arguments)
+    assert (result.exit_code, result.output.count("\n")) == (2, 1)
+    assert message in result.output
+
+
+def test_a_malformed_result_file_stops_the_run_and_stays_as_it_is(tmp_path, monkeypatch):
+    replace_jax(tmp_path, "raise ValueError('broken')", monkeypatch)
+    arguments = [
+        write_suite(tmp_path),
+        "--backend",
+        "jax",
+        "--machine",
+        "lab",
+        "--only",
+        "resnet56",
+    ]
+    assert bench(*arguments).exit_code == 1
+    path = tmp_path / "benchmarks/results/lab/tiny.csv"
+    assert [row.detail for row in read_rows(path)] == ["ValueError: broken"] * 2
+    path.write_text("my notes")
+    result = bench(*arguments, "--again")
+    assert (result.exit_code, path.read_text()) == (2, "my notes")
+    assert "tiny.csv" in result.output
+
+
+@pytest.mark.parametrize(("stop", "exit_code"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
+def test_a_stopped_run_keeps_its_rows_and_leaves_no_process(tmp_path, monkeypatch, stop, exit_code):
+    (tmp_path / "fake").mkdir()
+    replace_jax(tmp_path / "fake", FAIL_THEN_HANG, monkeypatch)
+    arguments = ["bench", write_suite(tmp_path), "--backend", "jax", "--machine", "lab"]
+    # A test runner in the background passes on an ignored Ctrl-C.
+    script = (
+        "import signal, kmgpu.cli; "
+        "signal.signal(signal.SIGINT, signal.default_int_handler); kmgpu.cli.main()"
+    )
+    pids = tmp_path / "fake/pids"
+    with subprocess.Popen([sys.executable, "-c", script, *arguments]) as parent:
+        try:
+            wait_until(pids.exists)
+        finally:
+            parent.send_signal(stop)
+    assert parent.returncode == exit_code
+    wait_until(lambda: all(has_ended(int(pid)) for pid in pids.read_text().split()))
+    [row] = read_rows(tmp_path / "benchmarks/results/lab/tiny.csv")
+    assert row.detail == "ValueError: first"
+
+
+@pytest.mark.keras
+def test_a_real_case_on_two_devices_is_measured_once(tmp_path):
+    import keras
+
+    text = SUITE.replace('"cpu"', '"cpu"\ndevices = [2]')
+    suite = write_suite(tmp_path, text.replace('"kmgpu", "keras_fit"', '"keras_no_feeding"'))
+    backend = keras.backend.backend()
+    arguments = [suite, "--backend", backend, "--only", "cifar_cnn", "--commit", "abc"]
+    result = bench(*arguments, "--output", "out")
+    assert result.exit_code == 0, result.output
+    [path] = tmp_path.glob("out/*/tiny.csv")
+    [row] = read_rows(path)
+    assert (row.status, row.backend, row.devices, row.commit) == ("ok", backend, 2, "abc")
+    assert row.parameters == 1_250_858
+    assert "Nothing to measure" in bench(*arguments, "--output", "out").output
+    assert (
+        "Would save 1 rows" in bench(*arguments, "--output", "out", "--again", "--dry-run").output
+    )
