@@ -7,6 +7,15 @@ from kmgpu.workloads import MODELS, Workload
 pytestmark = pytest.mark.keras
 
 
+@pytest.fixture(autouse=True)
+def forget_undrawn_weights():
+    """Otherwise Keras would draw them during some later test."""
+    import keras
+
+    yield
+    keras.utils.clear_session(free_memory=False)
+
+
 @pytest.mark.parametrize(
     ("name", "parameters"),
     [

@@ -13,6 +13,7 @@ from typing import IO, Any
 
 from kmgpu.bench.case import FAILED, OUT_OF_MEMORY, TIMEOUT, Case, Outcome
 from kmgpu.bench.causes import is_out_of_memory, one_line
+from kmgpu.bench.implementations import TORCH
 from kmgpu.results import OK
 
 _PROBE_TIMEOUT_SEC = 300
@@ -29,8 +30,10 @@ class WorkerLost(Exception):
 
 
 def measure(case: Case) -> Outcome:
-    # For PyTorch, Keras only describes the model, and should take no memory on the GPU.
-    environment = {"KERAS_BACKEND": case.backend, "KERAS_TORCH_DEVICE": "cpu"}
+    environment = {"KERAS_BACKEND": case.backend}
+    if case.backend == TORCH:
+        # Keras only describes the model, and must leave the GPU's memory to PyTorch.
+        environment |= {"KERAS_TORCH_DEVICE": "cpu", "JAX_PLATFORMS": "cpu"}
     if case.device_kind == "cpu":
         environment |= _WITHOUT_GPUS
     try:

@@ -3,7 +3,6 @@
 from typing import Any
 
 import keras
-import torch
 from torch import fx, nn
 
 from kmgpu.bench.torch_twin.layers import twin_of
@@ -16,9 +15,7 @@ def torch_twin(model: keras.Model) -> nn.Module:
     """
     graph, root = fx.Graph(), nn.Module()
     x = graph.placeholder("x")
-    if any(getattr(layer, "data_format", None) == "channels_last" for layer in model.layers) and (
-        len(model.input_shape) == 4
-    ):
+    if _takes_channels_last_images(model):
         # PyTorch indexes images as NCHW. This view is its channels-last layout, at no cost.
         x = graph.call_method("permute", (x, 0, 3, 1, 2))
     nodes = {id(model.inputs[0]): x}
@@ -35,7 +32,12 @@ def torch_twin(model: keras.Model) -> nn.Module:
         root.add_module(name, twin_of(layer, paddings.get(inputs[0])))
         nodes[id(layer.output)] = graph.call_module(name, tuple(nodes[each] for each in inputs))
     graph.output(nodes[id(model.outputs[0])])
-    return fx.GraphModule(root, graph).to(torch.float32)
+    return fx.GraphModule(root, graph)
+
+
+def _takes_channels_last_images(model: keras.Model) -> bool:
+    convolutions = (layer for layer in model.layers if isinstance(layer, keras.layers.Conv2D))
+    return any(layer.data_format == "channels_last" for layer in convolutions)
 
 
 def _symmetric_padding(layer: Any) -> tuple[int, int]:

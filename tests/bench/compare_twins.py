@@ -1,0 +1,57 @@
+"""Prints, as JSON, how each PyTorch twin compares with its Keras model. Run by test_pytorch.py."""
+
+import json
+import math
+from dataclasses import asdict, replace
+
+import keras
+import numpy as np
+import torch
+
+from kmgpu.bench.runners.pytorch import trainable, training_step
+from kmgpu.bench.torch_twin import torch_twin
+from kmgpu.bench.worker import run_case
+from kmgpu.workloads import MODELS, Workload
+from tests.bench.made_up import tiny_case
+
+
+def compare(workload: Workload) -> dict:
+    model = workload.build_model()
+    random = np.random.default_rng(0)
+    # Biases and scales start at 0 or 1, where a mix-up would not show.
+    for weight in model.trainable_weights:
+        if len(weight.shape) == 1:
+            weight.assign(weight.numpy() + random.uniform(-0.1, 0.1, weight.shape))
+    # Without batch statistics, the input fades away in an untrained deep model.
+    training = not any(isinstance(layer, keras.layers.Dropout) for layer in model.layers)
+    twin = torch_twin(model).train(training)
+    x = torch.from_numpy(workload.arrays(2)[0])
+    with torch.no_grad():
+        expected, actual = model(x, training=training), twin(x)
+    return {
+        "keras_parameters": sum(math.prod(weight.shape) for weight in model.trainable_weights),
+        "torch_parameters": sum(parameter.numel() for parameter in trainable(twin)),
+        "error": float((actual - expected).abs().max() / expected.abs().max()),
+    }
+
+
+def losses(workload: Workload) -> dict:
+    model = workload.compiled_model()
+    step = training_step(torch_twin(model), torch.device("cpu"), "float32", compiled=False)
+    x, y = workload.arrays(2)
+    history = model.fit(x, y, epochs=3, verbose=0).history
+    batch = torch.from_numpy(x), torch.from_numpy(y).long()
+    return {"keras": history["loss"], "torch": [float(step(*batch)) for _ in range(3)]}
+
+
+if __name__ == "__main__":
+    keras.utils.set_random_seed(0)
+    workloads = {name: Workload(model=name, dataset=MODELS[name].datasets[0]) for name in MODELS}
+    for name in ("cifar_cnn", "resnet56"):
+        workloads[f"{name} nchw"] = replace(workloads[name], data_format="channels_first")
+    report = {
+        "twins": {name: compare(workload) for name, workload in workloads.items()},
+        "losses": losses(workloads["transformer"]),
+        "outcome": asdict(run_case(tiny_case("pytorch_eager", backend="torch"))),
+    }
+    print(json.dumps(report))

@@ -1,0 +1,44 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from kmgpu.bench.provenance import is_installed
+from kmgpu.workloads import MODELS
+
+pytestmark = pytest.mark.skipif(not is_installed("torch"), reason="needs the extra `torch`")
+
+
+@pytest.fixture(scope="module")
+def report():
+    """Made on Keras's PyTorch back end, as in a benchmark, and so in a process of its own."""
+    done = subprocess.run(
+        [sys.executable, "-m", "tests.bench.compare_twins"],
+        cwd=Path(__file__).parents[2],
+        env={**os.environ, "KERAS_BACKEND": "torch"},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+@pytest.mark.parametrize("name", [*MODELS, "cifar_cnn nchw", "resnet56 nchw"])
+def test_a_twin_has_the_parameters_and_outputs_of_its_keras_model(report, name):
+    twin = report["twins"][name]
+    assert twin["torch_parameters"] == twin["keras_parameters"]
+    assert twin["error"] < 1e-3
+
+
+def test_a_twin_trains_as_its_keras_model_does(report):
+    losses = report["losses"]
+    assert losses["torch"] == pytest.approx(losses["keras"], rel=1e-3)
+    assert losses["torch"][-1] < 0.9 * losses["torch"][0]
+
+
+def test_every_epoch_is_timed(report):
+    outcome = report["outcome"]
+    assert (len(outcome["epoch_secs"]), outcome["parameters"]) == (3, 1_250_858)
