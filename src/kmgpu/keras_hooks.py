@@ -186,6 +186,11 @@ def all_layers(model: keras.Layer) -> list[keras.Layer]:
     return model._flatten_layers()
 
 
+def autocast_weights(layer: keras.Layer) -> list[keras.Variable]:
+    """The layer's own trainable weights that it reads in its compute type."""
+    return [weight for weight in layer._trainable_variables if weight._autocast]
+
+
 def reduction_axes(batch_norm: keras.layers.BatchNormalization) -> tuple[int, ...]:
     return batch_norm._reduction_axes
 

@@ -43,6 +43,8 @@ class Programs:
         engine = self._engine_for(mode)
         if len(engine.devices) > 1 or not engine.stateful:
             self.create_variables(mode, sample)
+        elif mode == "train" and not overrides(model, "train_step"):
+            self._build_optimizer()
 
         # A step holds on to all of these, so it is out of date when one is replaced.
         parts = [hooks.loss_tracker(model), model.jit_compile, model.run_eagerly]
@@ -58,13 +60,18 @@ class Programs:
         return runner
 
     def create_variables(self, mode: Mode, sample: HostBatch) -> None:
-        batch = sample.to_numpy()
         if mode != "predict":
-            hooks.build_for(self.model, batch)
+            hooks.build_for(self.model, sample.symbolic())
         elif not all(layer.built for layer in hooks.all_layers(self.model)):
             x, _, _ = keras.utils.unpack_x_y_sample_weight(sample.resized(1).to_numpy())
             with keras.StatelessScope():
                 hooks.call_model(self.model, x, training=False)
+
+    def _build_optimizer(self) -> None:
+        """Built inside a TensorFlow graph, ScheduleFreeAdamW would lose its starting values."""
+        model = self.model
+        if not model.optimizer.built and all(layer.built for layer in hooks.all_layers(model)):
+            model.optimizer.build(model.trainable_variables)
 
     def _engine_for(self, mode: Mode) -> Engine:
         if len(self.engine.devices) == 1 or not overrides(self.model, f"{mode}_step"):

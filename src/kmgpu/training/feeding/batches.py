@@ -64,6 +64,14 @@ class HostBatch:
     def to_numpy(self) -> Tree:
         return map_present(Selection.copy, self.select(self.indices))
 
+    def symbolic(self) -> Tree:
+        def spec(rows: Selection) -> keras.KerasTensor:
+            return keras.KerasTensor(
+                rows.shape, "string" if rows.dtype.kind in "OSU" else rows.dtype
+            )
+
+        return map_present(spec, self.select(self.indices))
+
     def place(self, engine: Engine) -> Batch:
         layout = Layout(self.rows, len(engine.devices))
         data = self.select(self.indices[layout.sources.ravel()] if layout.padded else self.indices)

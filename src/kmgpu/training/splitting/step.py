@@ -18,6 +18,7 @@ from kmgpu.training.feeding.batches import map_present
 from kmgpu.training.splitting import metrics
 from kmgpu.training.splitting.known import overrides
 from kmgpu.training.splitting.losses import loss_stays_split
+from kmgpu.training.splitting.overflow import with_float16_overflow
 from kmgpu.training.splitting.plan import Plan
 from kmgpu.training.splitting.replica import Replica
 from kmgpu.training.splitting.rows import Rows
@@ -82,7 +83,7 @@ class SplitStep:
         if sums is None:
             return outcome.whole
         if sums.gradients:
-            apply_gradients(sums.gradients)
+            apply_gradients(with_float16_overflow(model, sums.gradients))
         hooks.loss_tracker(model).update_state(sums.loss, sample_weight=rows)
         for tracker, loss in zip(self._output_trackers(), sums.output_losses, strict=False):
             tracker.update_state(loss, sample_weight=rows)

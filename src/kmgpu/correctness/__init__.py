@@ -1,0 +1,1 @@
+"""Small trainings that show whether several devices give the one-device result."""

@@ -1,0 +1,67 @@
+"""A case, and what training it leaves to compare."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import keras
+import numpy as np
+
+ROUNDING = 1e-4  # of float32, over a few steps
+
+
+@dataclass(frozen=True, kw_only=True)
+class Case:
+    name: str
+    summary: str
+    model: Callable[[], keras.Model]  # compiled
+    data: Callable[[], dict[str, Any]]  # arguments of `fit`
+    batch_size: int = 8
+    tolerance: float = ROUNDING
+    backends: tuple[str, ...] = ("tensorflow", "jax")  # where one device can run it
+
+    def build(self) -> keras.Model:
+        keras.utils.set_random_seed(0)
+        return self.model()
+
+
+@dataclass
+class Observed:
+    weights: list[np.ndarray] = field(default_factory=list)
+    step_logs: list[dict[str, Any]] = field(default_factory=list)
+    epoch_logs: dict[str, list] = field(default_factory=dict)
+
+    def errors_from(self, expected: "Observed") -> dict[str, float]:
+        """The largest error in each part, relative where the right value is above 1."""
+        return {
+            part: largest_error(getattr(self, part), getattr(expected, part))
+            for part in ("weights", "step_logs", "epoch_logs")
+        }
+
+
+def observe(case: Case, model: keras.Model, fit: Callable, **options: Any) -> Observed:
+    """Train with `fit`, which is `model.fit` or a Trainer's."""
+    observed = Observed()
+    recorder = keras.callbacks.LambdaCallback(
+        on_train_batch_end=lambda _, logs: observed.step_logs.append(dict(logs))
+    )
+    arguments = {"batch_size": case.batch_size, "epochs": 2, **case.data(), **options}
+    observed.epoch_logs = fit(**arguments, shuffle=False, verbose=0, callbacks=[recorder]).history
+    observed.weights = model.get_weights()
+    return observed
+
+
+def largest_error(actual: Any, expected: Any) -> float:
+    """Infinite where the structures differ, or a value is not finite and should be."""
+    ours, theirs = (dict(keras.tree.flatten_with_path(tree)) for tree in (actual, expected))
+    if ours.keys() != theirs.keys():
+        return np.inf
+    largest = 0.0
+    for path, right in theirs.items():
+        found, right = np.asarray(ours[path], "float64"), np.asarray(right, "float64")
+        finite = np.isfinite(right)
+        if found.shape != right.shape or not np.array_equal(np.isfinite(found), finite):
+            return np.inf
+        errors = np.abs(found[finite] - right[finite]) / np.maximum(np.abs(right[finite]), 1)
+        largest = max(largest, float(errors.max(initial=0)))
+    return largest

@@ -1,0 +1,168 @@
+"""The cases: ordinary trainings, then those in which a device's shard is not the whole story."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import keras
+import numpy as np
+from keras import layers, losses, ops, optimizers
+
+from kmgpu.correctness.case import Case
+from kmgpu.correctness.parts import (
+    LargestError,
+    OwnLoss,
+    Penalty,
+    binary,
+    compiled,
+    mlp,
+    regression,
+    tagger,
+    tokens,
+)
+
+
+def _case(
+    name: str, summary: str, model: Callable, data: Callable = regression, **options: Any
+) -> Case:
+    return Case(name=name, summary=summary, model=model, data=data, **options)
+
+
+def _weighted() -> dict[str, Any]:
+    return {**regression(), "sample_weight": np.linspace(0.1, 3, 32, dtype="float32") ** 2 / 3}
+
+
+def _overflowing() -> dict[str, Any]:
+    data = regression()
+    data["y"][7] = 1e4
+    return data
+
+
+def _float16_model() -> keras.Model:
+    stack = [keras.Input((4,)), *(layers.Dense(units, dtype="mixed_float16") for units in (6, 1))]
+    optimizer = optimizers.LossScaleOptimizer(optimizers.SGD(0.05), initial_scale=1024.0)
+    return compiled(keras.Sequential(stack), optimizer=optimizer)
+
+
+def _text_model() -> keras.Model:
+    lookup = layers.StringLookup(vocabulary=list("abc"))
+    stack = [keras.Input((1,), dtype="string"), lookup, layers.Embedding(4, 3), layers.Flatten()]
+    return compiled(keras.Sequential([*stack, layers.Dense(1)]))
+
+
+def _texts() -> dict[str, Any]:
+    return {**regression(), "x": np.array(list("abcd" * 8), dtype=object)}
+
+
+def _stateful_model() -> keras.Model:
+    inputs = keras.Input(batch_shape=(8, 4))
+    stack = [inputs, layers.Reshape((2, 2)), layers.LSTM(3, stateful=True), layers.Dense(1)]
+    return compiled(keras.Sequential(stack))
+
+
+def _with_optimizer(kind: type[keras.Optimizer] = optimizers.SGD, **options: Any) -> Callable:
+    return lambda: mlp(optimizer=kind(0.05, **options))
+
+
+CASES = [
+    _case("plain", "An MLP with SGD, in batches that the devices divide", mlp),
+    _case("adam", "The same with Adam", _with_optimizer(optimizers.Adam)),
+    _case("sample_weight", "Sample weights", mlp, _weighted),
+    _case(
+        "weight_regularizer",
+        "An L2 penalty on a kernel",
+        lambda: mlp(layers.Dense(6, kernel_regularizer="l2")),
+    ),
+    _case("layer_norm", "LayerNormalization", lambda: mlp(layers.LayerNormalization())),
+    _case("short_last_batch", "33 rows at batch 8", mlp, partial(regression, 33)),
+    _case("uneven_batches", "30 rows at batch 10", mlp, partial(regression, 30), batch_size=10),
+    _case("batch_norm", "BatchNormalization", lambda: mlp(layers.BatchNormalization())),
+    _case(
+        "batch_norm_empty_replica",
+        "BatchNormalization, with a last batch of 2 rows",
+        lambda: mlp(layers.BatchNormalization()),
+        partial(regression, 34),
+    ),
+    _case(
+        "batch_norm_masked",
+        "BatchNormalization with a mask",
+        lambda: tagger(layers.BatchNormalization()),
+        tokens,
+    ),
+    _case(
+        "batch_norm_synchronized_masked",
+        "BatchNormalization(synchronized=True) with a mask",
+        lambda: tagger(layers.BatchNormalization(synchronized=True)),
+        tokens,
+        backends=("tensorflow",),
+    ),
+    _case(
+        "scalar_loss",
+        "A loss function that returns a scalar",
+        lambda: mlp(loss=lambda y, y_pred: ops.mean(ops.square(y - y_pred))),
+    ),
+    _case("dice", "The Dice loss", lambda: mlp(activation="sigmoid", loss=losses.Dice()), binary),
+    _case("compute_loss", "An override of compute_loss", lambda: mlp(kind=OwnLoss)),
+    _case(
+        "loss_as_metric",
+        "A Loss object as a metric",
+        lambda: mlp(metrics=[losses.MeanAbsoluteError()]),
+    ),
+    _case(
+        "add_loss_sum",
+        "add_loss of a sum over rows",
+        lambda: mlp(Penalty(lambda x: 0.05 * ops.sum(ops.square(x)))),
+    ),
+    _case(
+        "add_loss_mean",
+        "add_loss of a mean over rows",
+        lambda: mlp(Penalty(lambda x: ops.mean(ops.square(x)))),
+    ),
+    _case(
+        "activity_regularizer",
+        "An L1 penalty on activations",
+        lambda: mlp(layers.Dense(6, activity_regularizer="l1")),
+    ),
+    _case("mask_zero", "An Embedding with mask_zero", tagger, tokens),
+    _case(
+        "ignore_class",
+        "Cross-entropy with ignore_class",
+        lambda: tagger(mask_zero=False, loss=losses.SparseCategoricalCrossentropy(ignore_class=0)),
+        tokens,
+    ),
+    _case(
+        "mean_with_sample_weight",
+        "The reduction mean_with_sample_weight",
+        lambda: mlp(loss=losses.MeanSquaredError(reduction="mean_with_sample_weight")),
+        _weighted,
+    ),
+    _case("clipnorm", "clipnorm=0.1", _with_optimizer(clipnorm=0.1)),
+    _case("clipvalue", "clipvalue=0.1", _with_optimizer(clipvalue=0.1)),
+    _case("global_clipnorm", "global_clipnorm=0.1", _with_optimizer(global_clipnorm=0.1)),
+    _case(
+        "float16_overflow",
+        "mixed_float16, with an overflow in a batch's last row",
+        _float16_model,
+        _overflowing,
+        tolerance=5e-3,
+    ),
+    _case(
+        "gradient_accumulation",
+        "gradient_accumulation_steps=2",
+        _with_optimizer(gradient_accumulation_steps=2),
+    ),
+    _case("maximum_metric", "A metric that keeps a maximum", lambda: mlp(metrics=[LargestError()])),
+    _case(
+        "counting_metric",
+        "True positives in the logs of each step",
+        lambda: mlp(
+            activation="sigmoid",
+            loss="binary_crossentropy",
+            metrics=[keras.metrics.TruePositives(name="true_positives")],
+        ),
+        binary,
+    ),
+    _case("jit_compile", "jit_compile=True", lambda: mlp(jit_compile=True)),
+    _case("string_input", "Strings as input", _text_model, _texts, backends=("tensorflow",)),
+    _case("stateful_lstm", "A stateful LSTM", _stateful_model),
+]

@@ -1,0 +1,29 @@
+"""Makes a float16 gradient overflow on several devices where it would on one."""
+
+import keras
+import numpy as np
+from keras import ops
+
+from kmgpu.engines.protocol import Tensor
+from kmgpu.keras_hooks import all_layers, autocast_weights
+
+_LARGEST = float(np.finfo("float16").max)
+
+
+def with_float16_overflow(model: keras.Model, gradients: list[Tensor]) -> list[Tensor]:
+    """One device sums all rows in float16. Shards that each fit can add up to more than that.
+
+    Loss scaling would then take a step that one device skips.
+    """
+    narrow = {
+        id(weight)
+        for layer in all_layers(model)
+        if layer.compute_dtype == "float16"
+        for weight in autocast_weights(layer)
+    }
+    return [
+        ops.where(ops.abs(gradient) > _LARGEST, gradient * np.inf, gradient)
+        if id(weight) in narrow and gradient is not None and not hasattr(gradient, "dense_shape")
+        else gradient
+        for weight, gradient in zip(model.trainable_variables, gradients, strict=True)
+    ]
