@@ -47,6 +47,7 @@ SAVED_BY_PEOPLE = {
     "title": f'Results for the 2" model, by machine,,,\n\n{PLAIN}',
     "blank rows": f"{HEADER}\n\n,,,,,,\n{LINE}\n  \n",
     "empty columns": f",{HEADER},,\n,{LINE},,\n",
+    "only the header padded": f"{HEADER},,,\n{LINE}\n{HEADER}\n",
     "upper case": PLAIN.upper(),
     "worded header": f"{HEADER.replace('_', ' ').title()}\n{LINE}\n",
     "padded": PLAIN.replace(",", " , "),

@@ -1,6 +1,7 @@
 """Numbers as spreadsheets write them: either decimal mark, with or without grouped digits."""
 
 import re
+import reprlib
 from collections.abc import Iterable
 
 _NOT_A_VALUE = {"", "-", "na", "n/a", "#n/a", "nan", "null", "none"}
@@ -31,7 +32,7 @@ def parse_number(cell: str, decimal_mark: str | None) -> float | None:
         return None
     readings = _readings(cell)
     if not readings:
-        raise ValueError(f"{cell!r} is not a number")
+        raise ValueError(f"{reprlib.repr(cell)} is not a number")
     if len(set(readings.values())) == 1:
         return next(iter(readings.values()))
     if decimal_mark is None:

@@ -114,7 +114,11 @@ def _spelled_plainly(name: str) -> str:
 
 
 def _column_names(cells: list[str], known: Collection[str]) -> list[str]:
-    return [name if (name := _spelled_plainly(cell)) in known else cell for cell in cells]
+    names = [name if (name := _spelled_plainly(cell)) in known else cell for cell in cells]
+    # A spreadsheet can pad a line with thousands of empty cells.
+    while names and not names[-1]:
+        names.pop()
+    return names
 
 
 def _refuse_repeated_column(path: Path, header: list[str], line: int) -> None:
@@ -126,7 +130,7 @@ def _refuse_repeated_column(path: Path, header: list[str], line: int) -> None:
 
 
 def _by_column(path: Path, header: list[str], cells: list[str], line: int) -> dict[str, str]:
-    if any(header[len(cells) :]) or any(cells[len(header) :]):
+    if len(cells) < len(header) or any(cells[len(header) :]):
         raise ResultsError.at(path, f"{len(cells)} cells, but the header has {len(header)}", line)
     record = {}
     for position, (name, cell) in enumerate(zip(header, cells, strict=False), start=1):
