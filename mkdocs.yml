@@ -36,6 +36,7 @@ nav:
       - Feeding one GPU: feeding.md
       - All measurements: machines.md
   - Manual:
+      - Benchmarks: manual/benchmarks.md
       - Result files: manual/results.md
       - Working on the site: manual/site.md
       - API: manual/api.md
