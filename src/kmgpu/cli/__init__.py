@@ -1,5 +1,8 @@
 """The `kmgpu` command. Each subcommand has a module here, which only handles its arguments."""
 
+import io
+import sys
+
 import typer
 
 from kmgpu.cli.bench import bench
@@ -15,4 +18,7 @@ def kmgpu() -> None:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A character that the terminal lacks, say in a progress bar's log, must not end a run.
+        sys.stdout.reconfigure(errors="backslashreplace")
     app(prog_name="kmgpu")

@@ -13,7 +13,10 @@ from kmgpu.bench.backends import Batch
 
 
 def gpu_names() -> list[str]:
-    return [device.device_kind for device in jax.local_devices() if device.platform == "gpu"]
+    try:
+        return [device.device_kind for device in jax.local_devices(backend="gpu")]
+    except RuntimeError:  # How JAX says that it has none.
+        return []
 
 
 def create_cpu_devices(count: int) -> None:

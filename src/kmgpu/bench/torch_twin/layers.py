@@ -24,7 +24,8 @@ def twin_of(layer: Any, padding: Padding | None = None) -> nn.Module:
         twin = _TWINS[kind](layer)
     else:
         raise NotImplementedError(f"{layer.name} ({kind}) has no PyTorch twin")
-    activation = layer.get_config().get("activation", "linear")
+    # Not from get_config(), which imports TensorFlow beside PyTorch.
+    activation = layer.activation.__name__ if hasattr(layer, "activation") else "linear"
     return twin if activation == "linear" else nn.Sequential(twin, _ACTIVATIONS[activation]())
 
 
