@@ -1,6 +1,7 @@
 """What the training code and the engines know of each other."""
 
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
@@ -61,6 +62,12 @@ class Collectives(Protocol):
     def trace(self) -> object:
         """A token that changes inside a loop or branch, from which tensors cannot escape."""
 
+    def scratch(self, value: Tensor, trace: Any) -> Any:
+        """A variable of this replica's, set to `value` in `trace`. For stateful engines only."""
+
+    def fixed_draws(self) -> AbstractContextManager:
+        """Inside, the framework's own random functions give constants."""
+
     def differentiate(self, function: Callable, values: list[Tensor]) -> tuple[list[Tensor], Tree]:
         """The gradients of `function(values) -> (objective, extras)`, and those extras."""
 
@@ -109,8 +116,11 @@ class Engine(Protocol):
     def first_device(self) -> "Engine":
         """An engine for the first of these devices alone."""
 
-    def place(self, data: Tree) -> Tree:
-        """Send each device its equal share of a tree of `HostRows`. Called from many threads."""
+    def place(self, data: Tree) -> list[Tree]:
+        """Send each device its equal share of some batches. Called from many threads.
+
+        `data` is a tree of `HostRows` with the axes [batch, row, ...].
+        """
 
     def split_program(self, model: "keras.Model", step: Step) -> Program: ...
 

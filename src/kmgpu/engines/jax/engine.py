@@ -53,7 +53,7 @@ class JaxEngine:
         engine._residence = self._residence
         return engine
 
-    def place(self, data: Tree) -> Tree:
+    def place(self, data: Tree) -> list[Tree]:
         return self._transfer(data)
 
     def split_program(self, model: keras.Model, step: Step) -> Program:

@@ -5,8 +5,10 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.eager import record
 
 from kmgpu.engines.protocol import Tensor, Tree
+from kmgpu.engines.tensorflow.draws import fixed_draws
 
 
 @contextlib.contextmanager
@@ -31,7 +33,7 @@ class TensorFlowCollectives:
         self._context = context
         self._stack = stack
         self._xla = xla
-        self._graph = self.trace()
+        self._graph = tf.compat.v1.get_default_graph()
         self._left_graph = False
         self._issued = 0
 
@@ -42,14 +44,13 @@ class TensorFlowCollectives:
         leaves = tf.nest.flatten(tensors)
         present = [leaf for leaf in leaves if leaf is not None]
         label = self._next_label()
-
-        @tf.custom_gradient
-        def differentiable(*terms: Tensor) -> tuple[list[Tensor], Callable]:
-            return self._sum(label, terms), lambda *upstream: self._sum(-label, upstream)
-
-        # An embedding's gradient stays sparse, as on one device; nothing differentiates it again.
-        sparse = any(isinstance(leaf, tf.IndexedSlices) for leaf in present)
-        sums = iter(self._sum(label, present) if sparse else differentiable(*present))
+        sums = iter(
+            _with_gradient(
+                lambda: self._sum(label, present),
+                present,
+                lambda *upstream: self._sum(-label, upstream),
+            )
+        )
         return tf.nest.pack_sequence_as(
             tensors, [None if leaf is None else next(sums) for leaf in leaves]
         )
@@ -57,25 +58,34 @@ class TensorFlowCollectives:
     def gather(self, tensor: Tensor) -> Tensor:
         label = self._next_label()
 
-        def own_part(upstream: Tensor) -> Tensor:
+        def own_part(upstream: Tensor) -> list[Tensor]:
             (total,) = self._sum(-label, [tf.convert_to_tensor(upstream)])
-            return tf.split(total, self.size)[self.index]
+            return [tf.split(total, self.size)[self.index]]
 
-        @tf.custom_gradient
-        def differentiable(part: Tensor) -> tuple[Tensor, Callable]:
-            return tf.identity(self._meet(label, _gather, part)), own_part
-
-        if tensor.dtype.is_floating or tensor.dtype.is_complex:
-            return differentiable(tensor)
-        return self._meet(label, _gather, tensor)
+        return _with_gradient(
+            lambda: [tf.identity(self._meet(label, _gather, tensor))], [tensor], own_part
+        )[0]
 
     def take(self, tensor: Tensor, indices: Tensor) -> Tensor:
         # A sparse gradient would spread to weights whose gradient is dense on one device.
-        floating = tensor.dtype.is_floating
-        return tf.gather(_with_dense_gradient(tensor) if floating else tensor, indices)
+        (dense,) = _with_gradient(
+            lambda: [tf.identity(tensor)], [tensor], lambda sparse: [tf.convert_to_tensor(sparse)]
+        )
+        return tf.gather(dense, indices)
 
     def trace(self) -> object:
         return tf.compat.v1.get_default_graph()
+
+    def scratch(self, value: Tensor, trace: tf.Graph) -> tf.Variable:
+        with tf.init_scope(), tf.device(self._context.strategy.extended.worker_devices[self.index]):
+            variable = tf.Variable(tf.zeros(value.shape, value.dtype), trainable=False)
+        self._graph.add_to_collection("scratch", variable)  # which keeps it alive
+        with trace.as_default():
+            variable.assign(value)
+        return variable
+
+    def fixed_draws(self) -> contextlib.AbstractContextManager:
+        return fixed_draws()
 
     def differentiate(self, function: Callable, values: list[Tensor]) -> tuple[list[Tensor], Tree]:
         with tf.GradientTape() as tape:
@@ -127,6 +137,11 @@ def _gather(strategy: tf.distribute.Strategy, part: Tree) -> Tensor:
     return tf.concat(strategy.experimental_local_results(part), axis=0)
 
 
-@tf.custom_gradient
-def _with_dense_gradient(tensor: Tensor) -> tuple[Tensor, Callable]:
-    return tf.identity(tensor), tf.convert_to_tensor
+def _with_gradient(forward: Callable, inputs: list[Tensor], backward: Callable) -> list[Tensor]:
+    """As `tf.custom_gradient`, which would keep the graph and its variables alive for good."""
+    with record.stop_recording():
+        outputs = forward()
+    # An embedding's gradient stays sparse, as on one device; nothing differentiates it again.
+    if all(isinstance(tensor, tf.Tensor) for tensor in inputs):
+        record.record_operation("kmgpu", outputs, inputs, backward)
+    return outputs

@@ -13,6 +13,7 @@ import tensorflow as tf
 
 from kmgpu.engines.protocol import Batch, Mode, Program, ReplicaFunction, Result, Step, Tree
 from kmgpu.engines.tensorflow.collectives import TensorFlowCollectives, strategy_stack
+from kmgpu.engines.tensorflow.rollback import Rollback
 from kmgpu.engines.tensorflow.traces import Traces
 
 
@@ -50,15 +51,19 @@ class TensorFlowEngine:
     def first_device(self) -> "TensorFlowEngine":
         return TensorFlowEngine(self.devices[:1])
 
-    def place(self, data: Tree) -> Tree:
+    def place(self, data: Tree) -> list[Tree]:
         arrays = _map_present(lambda rows: rows.copy(), data)
-        return [self._place_shard(arrays, index) for index in range(len(self._names))]
+        count = next(len(array) for array in tf.nest.flatten(arrays) if array is not None)
+        return [
+            [self._place_shard(arrays, batch, device) for device in range(len(self._names))]
+            for batch in range(count)
+        ]
 
-    def _place_shard(self, arrays: Tree, index: int) -> Tree:
+    def _place_shard(self, arrays: Tree, batch: int, index: int) -> Tree:
         def place(array: np.ndarray) -> tf.Tensor:
-            width = len(array) // len(self._names)
+            width = array.shape[1] // len(self._names)
             with tf.device("/device:CPU:0"):
-                tensor = tf.constant(array[index * width : (index + 1) * width])
+                tensor = tf.constant(array[batch, index * width : (index + 1) * width])
             if tensor.dtype == tf.string:  # GPUs hold no strings
                 return tensor
             with tf.device(self._names[index]):
@@ -97,11 +102,13 @@ class TensorFlowEngine:
             return run_eagerly
         # XLA cannot read a variable of another device.
         local = all(variable.value.device.endswith(device) for variable in model.weights)
-        return Traces(run, device, jit_compile=model.jit_compile and local)
+        program = Traces(run, device, jit_compile=model.jit_compile and local)
+        return Rollback(program, model) if mode == "train" else program
 
     def replicate(self, function: ReplicaFunction) -> Callable[[list[np.ndarray], Batch], Tree]:
         def run(rows: int, inputs: tuple) -> Tree:
-            result = self._on_replicas(function, *inputs, rows)[0]
+            values, shards = inputs
+            result = self._on_replicas(function, values, shards, rows)[0]
             return _map_present(tf.convert_to_tensor, result)
 
         traces = Traces(run, self._names[0])

@@ -1,6 +1,7 @@
 """Batches on the host, and their way to the devices."""
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -29,8 +30,9 @@ class Selection:
         if isinstance(array, np.ndarray) and array.flags.c_contiguous and array.dtype == self.dtype:
             # The default mode copies through a second buffer; other layouts would be copied whole.
             return np.take(array, self.indices, axis=0, out=out, mode="clip")
-        rows = array[self.indices]
+        rows = array[self.indices.ravel()]
         rows = rows.toarray() if hasattr(rows, "toarray") else rows  # SciPy's sparse matrices
+        rows = rows.reshape(self.shape)
         if out is None:
             return np.ascontiguousarray(rows, self.dtype)
         out[...] = rows
@@ -56,8 +58,9 @@ class HostBatch:
     def select(self, indices: np.ndarray) -> Tree:
         def selection(array: Any) -> Selection:
             floating = array.dtype.kind == "f" or array.dtype.name == "bfloat16"
-            cast = self.float_dtype is not None and floating
-            return Selection(array, indices, self.float_dtype if cast else array.dtype)
+            if floating and self.float_dtype is not None:
+                return Selection(array, indices, self.float_dtype)
+            return Selection(array, indices, array.dtype)
 
         return map_present(selection, self.arrays)
 
@@ -72,12 +75,24 @@ class HostBatch:
 
         return map_present(spec, self.select(self.indices))
 
+    @property
+    def bytes(self) -> int:
+        leaves = [leaf for leaf in keras.tree.flatten(self.select(self.indices)) if leaf]
+        return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in leaves)
+
     def place(self, engine: Engine) -> Batch:
-        layout = Layout(self.rows, len(engine.devices))
-        data = self.select(self.indices[layout.sources.ravel()] if layout.padded else self.indices)
-        leaves = keras.tree.flatten_with_path(data)
-        shapes = tuple((path, leaf and (leaf.shape, leaf.dtype)) for path, leaf in leaves)
-        return Batch(engine.place(data), self.rows, (self.rows, shapes))
+        return place_together([self], engine)[0]
+
+
+def place_together(batches: Sequence[HostBatch], engine: Engine) -> list[Batch]:
+    """Send equally large batches of the same arrays in one copy."""
+    rows = batches[0].rows
+    indices = np.stack([batch.indices for batch in batches])
+    layout = Layout(rows, len(engine.devices))
+    data = batches[0].select(indices[:, layout.sources.ravel()] if layout.padded else indices)
+    leaves = keras.tree.flatten_with_path(data)
+    shapes = tuple((path, leaf and (leaf.shape[1:], leaf.dtype)) for path, leaf in leaves)
+    return [Batch(placed, rows, (rows, shapes)) for placed in engine.place(data)]
 
 
 class Source(Protocol):

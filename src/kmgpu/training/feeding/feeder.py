@@ -3,25 +3,25 @@
 import contextlib
 import functools
 import itertools
-import math
 import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Self
 
-import keras
-
 from kmgpu.engines.protocol import Batch, Engine
-from kmgpu.training.feeding.batches import Source
+from kmgpu.training.feeding.batches import HostBatch, Source, place_together
 from kmgpu.training.feeding.prefetch import Prefetch
 
 # One thread gathers and copies a few GB/s; a fast GPU takes more.
 MAX_THREADS = 8
-# Batches ahead sit in device memory, so large ones are fewer.
+# Small batches travel in parcels, since each copy has a fixed cost.
+PARCEL_BYTES = 16 * 2**20
+MAX_BATCHES_IN_A_PARCEL = 32
+# Parcels ahead sit in device memory, so large ones are fewer.
 MAX_BYTES_AHEAD_PER_DEVICE = 2**30
-MIN_DEPTH = 2
+MIN_PARCELS_AHEAD = 2
 
-Job = Callable[[], Batch | None]  # None ends an epoch
+Job = Callable[[], list[Batch]]  # an empty parcel ends an epoch
 
 
 class Feeder:
@@ -34,8 +34,17 @@ class Feeder:
         self._source = source
         self._engine = engine
         self._last_epoch = last_epoch if source.is_static else None
-        self._running: Prefetch[Batch | None] | None = None
+        self._across_epochs: Prefetch[list[Batch]] | None = None
         self._cleanup = contextlib.ExitStack()
+
+        batch_bytes = max(source.sample().bytes, 1)
+        self._parcel_size = max(1, min(MAX_BATCHES_IN_A_PARCEL, PARCEL_BYTES // batch_bytes))
+        # CPU devices need the cores themselves, and a stream is read in order.
+        parallel = source.is_static and engine.devices[0].startswith("gpu")
+        threads = min(MAX_THREADS, os.cpu_count() or 1) if parallel else 1
+        room = MAX_BYTES_AHEAD_PER_DEVICE * len(engine.devices) // (batch_bytes * self._parcel_size)
+        self._depth = max(MIN_PARCELS_AHEAD, min(threads + MIN_PARCELS_AHEAD, room))
+        self._threads = min(threads, self._depth)
 
     def __enter__(self) -> Self:
         return self
@@ -45,45 +54,33 @@ class Feeder:
 
     @contextlib.contextmanager
     def epoch(self, epoch: int, skip: int = 0) -> Iterator[Iterator[Batch]]:
-        if self._last_epoch is not None:
-            if self._running is None:
-                jobs = self._static_jobs(range(epoch, self._last_epoch + 1), skip)
-                self._running = self._cleanup.enter_context(self._prefetch(jobs))
-            yield _until_end(self._running)
-        elif self._source.is_static:
-            with self._prefetch(self._static_jobs(range(epoch, epoch + 1), skip)) as batches:
-                yield _until_end(batches)
-        else:
-            with self._source.epoch(epoch, skip) as stream:
+        with contextlib.ExitStack() as stack:
+            if self._last_epoch is not None:
+                if self._across_epochs is None:
+                    jobs = self._static_jobs(range(epoch, self._last_epoch + 1), skip)
+                    self._across_epochs = self._cleanup.enter_context(self._prefetch(jobs))
+                parcels = self._across_epochs
+            elif self._source.is_static:
+                jobs = self._static_jobs(range(epoch, epoch + 1), skip)
+                parcels = stack.enter_context(self._prefetch(jobs))
+            else:
+                stream = stack.enter_context(self._source.epoch(epoch, skip))
+                jobs = itertools.repeat(functools.partial(self._read, stream))
+                parcels = stack.enter_context(self._prefetch(jobs))
+            yield itertools.chain.from_iterable(itertools.takewhile(bool, parcels))
 
-                def read() -> Batch | None:
-                    batch = next(stream, None)
-                    return batch and batch.place(self._engine)
-
-                with self._prefetch(itertools.repeat(read)) as batches:
-                    yield _until_end(batches)
+    def _read(self, stream: Iterator[HostBatch]) -> list[Batch]:
+        return [batch.place(self._engine) for batch in itertools.islice(stream, 1)]
 
     def _static_jobs(self, epochs: range, skip: int) -> Iterator[Job]:
         for epoch in epochs:
             with self._source.epoch(epoch, skip) as batches:
-                for batch in batches:
-                    yield functools.partial(batch.place, self._engine)
-            yield lambda: None
+                for _, alike in itertools.groupby(batches, lambda batch: batch.rows):
+                    while parcel := list(itertools.islice(alike, self._parcel_size)):
+                        yield functools.partial(place_together, parcel, self._engine)
+            yield list
             skip = 0
 
-    def _prefetch(self, jobs: Iterator[Job]) -> Prefetch[Batch | None]:
-        sample = self._source.sample()
-        leaves = [leaf for leaf in keras.tree.flatten(sample.select(sample.indices)) if leaf]
-        size = sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in leaves)
-        budget = MAX_BYTES_AHEAD_PER_DEVICE * len(self._engine.devices)
-        # CPU devices need the cores themselves, and a stream is read in order.
-        parallel = self._source.is_static and self._engine.devices[0].startswith("gpu")
-        threads = min(MAX_THREADS, os.cpu_count() or 1) if parallel else 1
-        depth = max(MIN_DEPTH, min(threads + MIN_DEPTH, budget // max(size, 1)))
-        executor = ThreadPoolExecutor(min(threads, depth), thread_name_prefix="kmgpu-feeder")
-        return Prefetch(jobs, executor, depth)
-
-
-def _until_end(batches: Iterator[Batch | None]) -> Iterator[Batch]:
-    while (batch := next(batches)) is not None:
-        yield batch
+    def _prefetch(self, jobs: Iterator[Job]) -> Prefetch[list[Batch]]:
+        executor = ThreadPoolExecutor(self._threads, thread_name_prefix="kmgpu-feeder")
+        return Prefetch(jobs, executor, self._depth)
