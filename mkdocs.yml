@@ -36,6 +36,9 @@ nav:
       - Feeding one GPU: feeding.md
       - All measurements: machines.md
   - Manual:
+      - Training: manual/training.md
+      - The same result: manual/exactness.md
+      - Faults and backups: manual/faults.md
       - Benchmarks: manual/benchmarks.md
       - Result files: manual/results.md
       - Working on the site: manual/site.md

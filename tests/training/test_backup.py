@@ -42,7 +42,7 @@ def build(dropout=0.3):
 
 
 def train(folder, *extra, devices=2, seed=0, save_freq=3, dropout=0.3, x=None, **options):
-    """Returns the weights and the logs. Every callback here keeps state that affects the weights."""
+    """Returns the weights and logs. Each callback here keeps state that affects the weights."""
     model = seeded(lambda: build(dropout), seed)
     listed = [
         callbacks.BackupAndRestore(folder, save_freq=save_freq),

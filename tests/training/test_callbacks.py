@@ -1,6 +1,5 @@
 """Keras's callbacks, and users' own, see and do what they do in plain `fit`."""
 
-import importlib.util
 import subprocess
 import sys
 
@@ -82,7 +81,6 @@ def test_built_in_callbacks_together(tmp_path):
     assert_close(*results)
 
 
-@pytest.mark.skipif(not importlib.util.find_spec("tensorboard"), reason="needs TensorBoard")
 def test_tensorboard(tmp_path):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 

@@ -37,7 +37,10 @@ def measure(case: Case) -> Outcome:
     if case.device_kind == "cpu":
         environment |= _WITHOUT_GPUS
     try:
-        answer, log = _ask({"case": asdict(case)}, environment, case.schedule.timeout_sec)
+        # An empty compilation cache, so that no first epoch gains from an earlier case.
+        with tempfile.TemporaryDirectory() as cache:
+            environment |= {"XDG_CACHE_HOME": cache}
+            answer, log = _ask({"case": asdict(case)}, environment, case.schedule.timeout_sec)
     except WorkerLost as lost:
         return lost.outcome
     outcome = Outcome(**answer)

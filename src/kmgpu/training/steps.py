@@ -13,9 +13,8 @@ from kmgpu.training.feeding.batches import map_present
 from kmgpu.training.layout import Layout
 from kmgpu.training.programs import Runner
 from kmgpu.training.splitting.known import overrides
+from kmgpu.tuning import current_tuning
 
-# Enough to keep a device busy through a hiccup of the host; each holds a batch in its memory.
-STEPS_IN_FLIGHT = 3
 STOP_FLAGS = {"train": "stop_training", "test": "stop_evaluating", "predict": "stop_predicting"}
 
 
@@ -28,7 +27,7 @@ class Pass:
         self._engine, self._program = runner
         self._begin_hooks = dispatch.batch_hooks(mode, "begin")
         self._end_hooks = dispatch.batch_hooks(mode, "end")
-        self._in_flight = STEPS_IN_FLIGHT if dispatch.logs_may_lag(mode) else 0
+        self._in_flight = current_tuning().steps_in_flight if dispatch.logs_may_lag(mode) else 0
         self._last: Result | None = None
         self.steps = 0
         self.outputs: list[Any] = []

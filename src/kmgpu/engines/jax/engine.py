@@ -10,6 +10,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, SingleDeviceSharding
 
 from kmgpu.engines.jax.collectives import AXIS, JaxCollectives
+from kmgpu.engines.jax.compilation import use_compilation_cache
 from kmgpu.engines.jax.program import JaxProgram
 from kmgpu.engines.jax.residence import Residence
 from kmgpu.engines.jax.steps import BY_ROWS, REPLICATED, own_step, split_step
@@ -32,6 +33,8 @@ class JaxEngine:
             by_rows = NamedSharding(self._mesh, BY_ROWS)
         self._transfer = Transfer(by_rows, on_cpu=found[0].platform == "cpu")
         self._residence = Residence()
+        if found[0].platform == "gpu":
+            use_compilation_cache()
 
     @staticmethod
     def available_devices() -> list[str]:

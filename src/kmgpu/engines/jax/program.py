@@ -8,8 +8,10 @@ import keras
 import numpy as np
 
 from kmgpu.engines.interrupts import interrupts_held
+from kmgpu.engines.jax.compilation import compile_step
 from kmgpu.engines.jax.residence import Residence
 from kmgpu.engines.protocol import Batch, Result, Tensor, Tree
+from kmgpu.tuning import current_tuning
 
 # (rows in the batch, the variables' values, the batch) -> (their new values, the result)
 PureStep = Callable[[int, list[Tensor], Tree], tuple[list[Tensor], Result]]
@@ -62,4 +64,7 @@ class JaxProgram:
         if not self._jit:
             return step
         jitted = jax.jit(step, donate_argnums=0, out_shardings=(self._sharding, None))
-        return jitted.lower(values, batch.data).compile()
+        # Untried on several GPUs, where the graphs would hold collectives.
+        one_gpu = [device.platform for device in self._sharding.device_set] == ["gpu"]
+        graphs = one_gpu and current_tuning().cuda_graphs
+        return compile_step(jitted.lower(values, batch.data), graphs)

@@ -6,16 +6,14 @@ import itertools
 import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from typing import Self
 
 from kmgpu.engines.protocol import Batch, Engine
 from kmgpu.training.feeding.batches import HostBatch, Source, place_together
 from kmgpu.training.feeding.prefetch import Prefetch
+from kmgpu.tuning import current_tuning
 
-# One thread gathers and copies a few GB/s; a fast GPU takes more.
-MAX_THREADS = 8
-# Small batches travel in parcels, since each copy has a fixed cost.
-PARCEL_BYTES = 16 * 2**20
 MAX_BATCHES_IN_A_PARCEL = 32
 # Parcels ahead sit in device memory, so large ones are fewer.
 MAX_BYTES_AHEAD_PER_DEVICE = 2**30
@@ -31,17 +29,18 @@ class Feeder:
     """
 
     def __init__(self, source: Source, engine: Engine, last_epoch: int | None = None) -> None:
+        tuning = current_tuning()
         self._source = source
         self._engine = engine
-        self._last_epoch = last_epoch if source.is_static else None
-        self._across_epochs: Prefetch[list[Batch]] | None = None
+        self._last_epoch = last_epoch if source.is_static and tuning.across_epochs else None
+        self._across_epochs: Iterator[list[Batch]] | None = None
         self._cleanup = contextlib.ExitStack()
 
         batch_bytes = max(source.sample().bytes, 1)
-        self._parcel_size = max(1, min(MAX_BATCHES_IN_A_PARCEL, PARCEL_BYTES // batch_bytes))
+        self._parcel_size = max(1, min(MAX_BATCHES_IN_A_PARCEL, tuning.parcel_bytes // batch_bytes))
         # CPU devices need the cores themselves, and a stream is read in order.
         parallel = source.is_static and engine.devices[0].startswith("gpu")
-        threads = min(MAX_THREADS, os.cpu_count() or 1) if parallel else 1
+        threads = min(tuning.feeder_threads, (os.cpu_count() or 1) if parallel else 1)
         room = MAX_BYTES_AHEAD_PER_DEVICE * len(engine.devices) // (batch_bytes * self._parcel_size)
         self._depth = max(MIN_PARCELS_AHEAD, min(threads + MIN_PARCELS_AHEAD, room))
         self._threads = min(threads, self._depth)
@@ -81,6 +80,8 @@ class Feeder:
             yield list
             skip = 0
 
-    def _prefetch(self, jobs: Iterator[Job]) -> Prefetch[list[Batch]]:
+    def _prefetch(self, jobs: Iterator[Job]) -> AbstractContextManager[Iterator[list[Batch]]]:
+        if not self._threads:
+            return contextlib.nullcontext(job() for job in jobs)
         executor = ThreadPoolExecutor(self._threads, thread_name_prefix="kmgpu-feeder")
         return Prefetch(jobs, executor, self._depth)

@@ -1,0 +1,37 @@
+"""The techniques that make the Trainer fast. Users tune nothing; benchmarks switch them off."""
+
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tuning:
+    # Steps dispatched before the logs of the first are read. Each holds a batch on the device.
+    steps_in_flight: int = 3
+    # Threads that gather and copy batches for GPUs; one moves a few GB/s. With none, the loop does.
+    feeder_threads: int = 8
+    # Small batches travel together up to this size, since each copy has a fixed cost.
+    parcel_bytes: int = 16 * 2**20
+    # The next epoch starts to load while this one ends.
+    across_epochs: bool = True
+    # JAX on GPUs: the step's kernels are launched as CUDA graphs.
+    cuda_graphs: bool = True
+
+
+_tuning: ContextVar[Tuning] = ContextVar("tuning")
+
+
+def current_tuning() -> Tuning:
+    return _tuning.get(Tuning())
+
+
+@contextlib.contextmanager
+def tuned(tuning: Tuning) -> Iterator[None]:
+    """Applies to Trainers that are created and used inside."""
+    token = _tuning.set(tuning)
+    try:
+        yield
+    finally:
+        _tuning.reset(token)

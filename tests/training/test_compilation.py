@@ -1,0 +1,45 @@
+"""The GPU's compiler options and cache, as far as a CPU can show them."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.training.support import jax_only
+
+pytestmark = [pytest.mark.keras, jax_only]
+
+
+def test_xla_knows_the_options_and_unknown_ones_are_dropped(monkeypatch, recwarn):
+    import jax
+
+    from kmgpu.engines.jax import compilation
+
+    lowered = jax.jit(lambda x: x + 1).lower(1.0)
+    assert compilation.compile_step(lowered, cuda_graphs=True)(1.0) == 2
+    assert not recwarn
+
+    monkeypatch.setattr(compilation, "_CUDA_GRAPHS", {"xla_gpu_no_such_option": 1})
+    with pytest.warns(UserWarning, match="without CUDA graphs"):
+        assert compilation.compile_step(lowered, cuda_graphs=True)(1.0) == 2
+
+
+def test_a_second_run_finds_its_step_in_the_cache_unless_that_is_off(tmp_path):
+    script = """
+import jax, numpy
+jax.numpy.zeros(3)  # a model has been built by the time a Trainer turns the cache on
+from kmgpu.engines.jax.compilation import use_compilation_cache
+use_compilation_cache()
+jax.monitoring.register_event_listener(lambda event, **_: print(event))
+jax.jit(lambda x: x @ x)(numpy.ones(3))
+"""
+
+    def hits(**variables):
+        quick = {"JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0", "XDG_CACHE_HOME": str(tmp_path)}
+        environment = {**os.environ, **quick, **variables}
+        printed = subprocess.check_output([sys.executable, "-c", script], env=environment)
+        return printed.count(b"cache_hits")
+
+    assert [hits(), hits(), hits(JAX_ENABLE_COMPILATION_CACHE="false")] == [0, 1, 0]
+    assert list((tmp_path / "kmgpu" / "xla").glob("jit_*"))
