@@ -38,7 +38,8 @@ class CrashAtStep(callbacks.Callback):
 
 def build(dropout=0.3):
     middle = [keras.layers.Dropout(dropout, seed=1), keras.layers.BatchNormalization()]
-    return mlp(*middle, optimizer=keras.optimizers.Adam(0.05), metrics=["mae"])
+    optimizer = keras.optimizers.Adam(0.05, use_ema=True, ema_momentum=0.5)
+    return mlp(*middle, optimizer=optimizer, metrics=["mae"])
 
 
 def train(folder, *extra, devices=2, seed=0, save_freq=3, dropout=0.3, x=None, **options):
@@ -46,6 +47,7 @@ def train(folder, *extra, devices=2, seed=0, save_freq=3, dropout=0.3, x=None, *
     model = seeded(lambda: build(dropout), seed)
     listed = [
         callbacks.BackupAndRestore(folder, save_freq=save_freq),
+        callbacks.SwapEMAWeights(swap_on_epoch=True),
         callbacks.LearningRateScheduler(lambda epoch, rate: rate * 0.9),
         callbacks.ReduceLROnPlateau("loss", factor=0.5, patience=2, min_delta=10.0),
         callbacks.EarlyStopping("loss", min_delta=10.0, patience=4, restore_best_weights=False),
@@ -149,6 +151,22 @@ def test_a_backup_of_stock_fit_is_picked_up_and_other_files_are_kept(tmp_path):
     plain.fit(X, Y, **options)
     assert_close(model.get_weights(), plain.get_weights())
     assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]
+
+
+def test_a_stop_holds_after_a_crash_but_not_after_a_finished_run(tmp_path):
+    def fail(logs):
+        raise Crash
+
+    def epochs(*extra):
+        backup = callbacks.BackupAndRestore(tmp_path, delete_checkpoint=False)
+        return trainer.fit(X, Y, epochs=4, callbacks=[backup, *extra], verbose=0).epoch
+
+    trainer = kmgpu.Trainer(mlp(), 1)
+    stop = callbacks.EarlyStopping("loss", min_delta=10.0, patience=1)
+    with pytest.raises(Crash):
+        epochs(stop, callbacks.LambdaCallback(on_train_end=fail))
+    assert epochs(stop) == []
+    assert epochs() == [2, 3]
 
 
 def test_a_backup_that_cannot_be_used_is_named_and_left_alone(tmp_path, monkeypatch):

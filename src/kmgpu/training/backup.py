@@ -18,6 +18,7 @@ _CALLBACK_STATE = {
     keras.callbacks.EarlyStopping: ("wait", "best", "best_epoch", "stopped_epoch"),
     keras.callbacks.ReduceLROnPlateau: ("wait", "best", "cooldown_counter"),
     keras.callbacks.ModelCheckpoint: ("best",),
+    keras.callbacks.SwapEMAWeights: ("_ema_weights_in_model",),
 }
 
 
@@ -151,3 +152,8 @@ class Backup:
                 path.unlink(missing_ok=True)
             with contextlib.suppress(OSError):  # the user keeps other files there
                 folder.rmdir()
+        elif self._model.stop_training and self._path.exists():
+            # This run is over, so another one is a request to train on, as in stock Keras.
+            header, arrays = backup_file.read(self._path)
+            header["position"]["stopped"] = False
+            backup_file.write(self._path, header, arrays)

@@ -36,6 +36,7 @@ class Fit:
         start = Position(order, take_restored_epoch(model) or order.first_epoch)
         if backup:
             start = backup.restore() or start
+        model.stop_training = model.stop_training or start.stopped
         self.source.start_at(start.order, start.epoch)
 
         logs: dict[str, Any] = {}
