@@ -7,7 +7,7 @@ import contextlib
 import functools
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from typing import Any
 
 import keras
 from keras.src import backend
@@ -42,33 +42,45 @@ RANDOM_FUNCTIONS = (
     "gamma",
     "normal",
     "randint",
+    "shuffle",
     "truncated_normal",
     "uniform",
 )
 
 
-class Interceptor(Protocol):
+class Interceptor:
     """Takes over parts of Keras in one thread. `proceed` does what Keras would have done."""
 
     def call_layer(self, proceed: Callable, layer: keras.Layer, *args: Any, **kwargs: Any) -> Any:
         """A layer's own computation, after Keras has cast its inputs and found their masks."""
+        return proceed(layer, *args, **kwargs)
 
     def moments(self, proceed: Callable, layer: keras.Layer, inputs: Tensor, mask: Tensor) -> Any:
         """The batch statistics of a BatchNormalization layer."""
+        return proceed(layer, inputs, mask)
 
-    def add_loss(self, proceed: Callable, layer: keras.Layer, loss: Any) -> None: ...
+    def add_loss(self, proceed: Callable, layer: keras.Layer, loss: Any) -> None:
+        proceed(layer, loss)
 
-    def regularize_activity(self, regularizer: Callable, output: Tensor) -> Tensor: ...
+    def regularize_activity(self, regularizer: Callable, output: Tensor) -> Tensor:
+        return regularizer(output)
 
     def call_loss(self, proceed: Callable, compiled: Any, loss: Any, *args: Any) -> Tensor:
         """One compiled loss, with the arguments `y_true, y_pred, sample_weight, name`."""
+        return proceed(compiled, loss, *args)
 
     def draw(self, proceed: Callable, *args: Any, **kwargs: Any) -> Tensor:
         """One of the `RANDOM_FUNCTIONS`."""
+        return proceed(*args, **kwargs)
 
-    def next_seed(self, proceed: Callable, generator: Any, *args: Any, **kwargs: Any) -> Tensor: ...
+    def next_seed(self, proceed: Callable, generator: Any, *args: Any, **kwargs: Any) -> Tensor:
+        return proceed(generator, *args, **kwargs)
 
-    def global_generator(self, proceed: Callable) -> keras.random.SeedGenerator: ...
+    def global_generator(self, proceed: Callable) -> keras.random.SeedGenerator:
+        return proceed()
+
+    def rematerialize(self, proceed: Callable, function: Callable) -> Callable:
+        return proceed(function)
 
 
 class _Thread(threading.local):
@@ -107,6 +119,7 @@ def _install_patches() -> None:
     _reroute(CompileLoss, "_call_loss", "call_loss")
     _reroute(keras.random.SeedGenerator, "next", "next_seed")
     _reroute(seed_generator, "global_seed_generator", "global_generator")
+    _reroute(backend.ops, "remat", "rematerialize")
     for name in RANDOM_FUNCTIONS:
         _reroute(backend.random, name, "draw")
     _replace(keras.Layer, "activity_regularizer", property(_get_regularizer, _set_regularizer))
@@ -195,6 +208,11 @@ def reduction_axes(batch_norm: keras.layers.BatchNormalization) -> tuple[int, ..
     return batch_norm._reduction_axes
 
 
+def lambda_arguments(layer: keras.layers.Lambda) -> dict[str, Any]:
+    public = {name: getattr(layer, name) for name in ("function", "mask", "arguments")}
+    return {**public, "output_shape": layer._output_shape}
+
+
 def build_for(model: keras.Model, batch: Any) -> None:
     """Create the variables of the model, its metrics and its optimizer, as `fit` would."""
     model._symbolic_build(data_batch=batch)
@@ -215,6 +233,17 @@ def compiled_loss(model: keras.Model) -> Any:
 
 def loss_objects(model: keras.Model) -> list[keras.Loss]:
     return [entry.loss for entry in model._compile_loss._flat_losses]
+
+
+def compile_arguments(model: keras.Model) -> dict[str, Any]:
+    """The losses and metrics that `compile` was given, as it was given them."""
+    loss, metrics = model._compile_loss, model._compile_metrics
+    return {
+        "loss": loss and loss._user_loss,
+        "loss_weights": loss and loss._user_loss_weights,
+        "metrics": metrics and metrics._user_metrics,
+        "weighted_metrics": metrics and metrics._user_weighted_metrics,
+    }
 
 
 def compiled_metrics(model: keras.Model) -> Any:

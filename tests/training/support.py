@@ -5,6 +5,10 @@ import pytest
 
 import kmgpu
 from kmgpu.correctness.case import ROUNDING, Case, largest_error, observe
+from kmgpu.engines import create_engine
+from kmgpu.keras_hooks import all_layers, build_for
+from kmgpu.training.feeding.sources import open_source
+from kmgpu.training.splitting.selfcheck import plan_for
 
 BACKEND = keras.backend.backend()
 tensorflow_only = pytest.mark.skipif(BACKEND != "tensorflow", reason="needs TensorFlow")
@@ -59,3 +63,29 @@ class RowSpy(keras.Layer):
     def call(self, inputs):
         RowSpy.seen.add(inputs.shape[0])
         return inputs
+
+
+class Applying(keras.Layer):
+    def __init__(self, function, **options):
+        super().__init__(**options)
+        self.function = function
+
+    def call(self, inputs):
+        return self.function(inputs)
+
+    def compute_output_shape(self, shape):
+        return shape
+
+
+def first_batch(data, rows=8):
+    return open_source(data["x"], data["y"], batch_size=rows, steps=None).sample()
+
+
+def plan_of(model, data, devices=3, self_check=True):
+    sample = first_batch(data)
+    build_for(model, sample.symbolic())
+    return plan_for(model, "train", create_engine(devices), sample, self_check)
+
+
+def whole_layers(model, plan):
+    return {layer.name for layer in all_layers(model) if id(layer) in plan.whole}

@@ -1,13 +1,38 @@
-"""A case, and what training it leaves to compare."""
+"""A case, and what running it leaves to compare."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 import keras
 import numpy as np
 
 ROUNDING = 1e-4  # of float32, over a few steps
+
+
+@dataclass
+class Observed:
+    weights: list[np.ndarray] = field(default_factory=list)
+    epoch_logs: dict[str, list] = field(default_factory=dict)
+    step_logs: list[dict[str, Any]] = field(default_factory=list)
+    predictions: Any = field(default_factory=list)
+
+    def errors_from(self, expected: "Observed") -> dict[str, float]:
+        """The largest error in each part, relative where the right value is above 1."""
+        parts = [part.name for part in fields(self)]
+        return {part: largest_error(getattr(self, part), getattr(expected, part)) for part in parts}
+
+
+def observe(case: "Case", model: keras.Model, fit: Callable, **options: Any) -> Observed:
+    """Train with `fit`, which is `model.fit` or a Trainer's."""
+    observed = Observed()
+    recorder = keras.callbacks.LambdaCallback(
+        on_train_batch_end=lambda _, logs: observed.step_logs.append(dict(logs))
+    )
+    arguments = {"batch_size": case.batch_size, "epochs": 2, **case.data(), **options}
+    observed.epoch_logs = fit(**arguments, shuffle=False, verbose=0, callbacks=[recorder]).history
+    observed.weights = model.get_weights()
+    return observed
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,36 +44,20 @@ class Case:
     batch_size: int = 8
     tolerance: float = ROUNDING
     backends: tuple[str, ...] = ("tensorflow", "jax")  # where one device can run it
+    # Instead of training: (the model or its Trainer, x) -> what to compare.
+    predict: Callable[[Any, Any], Any] | None = None
+    built_in_scope: bool = True
+    earlier: "Case | None" = None  # run before it, in the same process
 
     def build(self) -> keras.Model:
         keras.utils.set_random_seed(0)
         return self.model()
 
-
-@dataclass
-class Observed:
-    weights: list[np.ndarray] = field(default_factory=list)
-    step_logs: list[dict[str, Any]] = field(default_factory=list)
-    epoch_logs: dict[str, list] = field(default_factory=dict)
-
-    def errors_from(self, expected: "Observed") -> dict[str, float]:
-        """The largest error in each part, relative where the right value is above 1."""
-        return {
-            part: largest_error(getattr(self, part), getattr(expected, part))
-            for part in ("weights", "step_logs", "epoch_logs")
-        }
-
-
-def observe(case: Case, model: keras.Model, fit: Callable, **options: Any) -> Observed:
-    """Train with `fit`, which is `model.fit` or a Trainer's."""
-    observed = Observed()
-    recorder = keras.callbacks.LambdaCallback(
-        on_train_batch_end=lambda _, logs: observed.step_logs.append(dict(logs))
-    )
-    arguments = {"batch_size": case.batch_size, "epochs": 2, **case.data(), **options}
-    observed.epoch_logs = fit(**arguments, shuffle=False, verbose=0, callbacks=[recorder]).history
-    observed.weights = model.get_weights()
-    return observed
+    def run(self, model: keras.Model, driver: Any) -> Observed:
+        """`driver` is the model itself or its Trainer."""
+        if self.predict is None:
+            return observe(self, model, driver.fit)
+        return Observed(predictions=self.predict(driver, self.data()["x"]))
 
 
 def largest_error(actual: Any, expected: Any) -> float:

@@ -20,6 +20,7 @@ from kmgpu.correctness.parts import (
     tagger,
     tokens,
 )
+from kmgpu.correctness.steps import OwnStep
 
 
 def _case(
@@ -60,6 +61,21 @@ def _stateful_model() -> keras.Model:
     return compiled(keras.Sequential(stack))
 
 
+def _always_dropping() -> keras.Model:
+    inputs = keras.Input((64,))
+    return compiled(keras.Model(inputs, layers.Dropout(0.5)(inputs, training=True)))
+
+
+def _distinct_predictions(driver: Any, x: np.ndarray) -> int:
+    return len(np.unique(driver.predict(x, batch_size=len(x), verbose=0), axis=0))
+
+
+def _one_batch(driver: Any, x: np.ndarray) -> np.ndarray:
+    if isinstance(driver, keras.Model):
+        return driver.predict_on_batch(x)
+    return driver.predict(x, batch_size=len(x), verbose=0)  # a Trainer has no other
+
+
 def _with_optimizer(kind: type[keras.Optimizer] = optimizers.SGD, **options: Any) -> Callable:
     return lambda: mlp(optimizer=kind(0.05, **options))
 
@@ -74,6 +90,7 @@ CASES = [
         lambda: mlp(layers.Dense(6, kernel_regularizer="l2")),
     ),
     _case("layer_norm", "LayerNormalization", lambda: mlp(layers.LayerNormalization())),
+    _case("predict", "predict", mlp, predict=lambda driver, x: driver.predict(x, verbose=0)),
     _case("short_last_batch", "33 rows at batch 8", mlp, partial(regression, 33)),
     _case("uneven_batches", "30 rows at batch 10", mlp, partial(regression, 30), batch_size=10),
     _case("batch_norm", "BatchNormalization", lambda: mlp(layers.BatchNormalization())),
@@ -95,6 +112,13 @@ CASES = [
         lambda: tagger(layers.BatchNormalization(synchronized=True)),
         tokens,
         backends=("tensorflow",),
+    ),
+    _case(
+        "dropout_identical_rows",
+        "Dropout(0.5) on 8 identical rows: how many masks differ",
+        _always_dropping,
+        lambda: {"x": np.ones((8, 64), "float32")},
+        predict=_distinct_predictions,
     ),
     _case(
         "scalar_loss",
@@ -162,7 +186,22 @@ CASES = [
         ),
         binary,
     ),
+    _case("custom_train_step", "A train_step written by hand", lambda: mlp(kind=OwnStep)),
+    _case(
+        "predict_on_batch",
+        "predict_on_batch on 8 rows (for kmgpu, predict)",
+        mlp,
+        partial(regression, 8),
+        predict=_one_batch,
+    ),
     _case("jit_compile", "jit_compile=True", lambda: mlp(jit_compile=True)),
     _case("string_input", "Strings as input", _text_model, _texts, backends=("tensorflow",)),
     _case("stateful_lstm", "A stateful LSTM", _stateful_model),
+    _case("built_outside_scope", "A model built outside the scope", mlp, built_in_scope=False),
+    _case(
+        "second_model",
+        "A second strategy and model in one process",
+        mlp,
+        earlier=_case("first_model", "", lambda: mlp(layers.Dense(3), layers.Dense(6))),
+    ),
 ]

@@ -81,7 +81,7 @@ class LargestError(keras.Metric):
         self.largest.assign(ops.maximum(self.largest, ops.max(ops.abs(y_true - y_pred))))
 
     def result(self) -> Any:
-        return self.largest.value
+        return ops.copy(self.largest.value)
 
 
 class OwnLoss(keras.Model):

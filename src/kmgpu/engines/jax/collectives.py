@@ -1,6 +1,8 @@
 """Collectives over the replica axis of a `shard_map`."""
 
+import contextlib
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.extend
@@ -30,6 +32,12 @@ class JaxCollectives:
 
     def trace(self) -> object:
         return jax.extend.core.get_opaque_trace_state()
+
+    def scratch(self, value: Tensor, trace: Any) -> Any:
+        raise TypeError("JAX cannot assign to a variable inside a loop or a branch.")
+
+    def fixed_draws(self) -> contextlib.AbstractContextManager:
+        return contextlib.nullcontext()  # every draw of JAX's depends on a key alone
 
     def differentiate(self, function: Callable, values: list[Tensor]) -> tuple[list[Tensor], Tree]:
         return jax.grad(function, has_aux=True)(values)

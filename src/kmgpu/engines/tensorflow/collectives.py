@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 import tensorflow as tf
 from tensorflow.python.eager import record
+from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
 from kmgpu.engines.protocol import Tensor, Tree
 from kmgpu.engines.tensorflow.draws import fixed_draws
@@ -78,7 +79,8 @@ class TensorFlowCollectives:
 
     def scratch(self, value: Tensor, trace: tf.Graph) -> tf.Variable:
         with tf.init_scope(), tf.device(self._context.strategy.extended.worker_devices[self.index]):
-            variable = tf.Variable(tf.zeros(value.shape, value.dtype), trainable=False)
+            # tf.Variable would ask the strategy for a mirrored one.
+            variable = ResourceVariable(tf.zeros(value.shape, value.dtype), trainable=False)
         self._graph.add_to_collection("scratch", variable)  # which keeps it alive
         with trace.as_default():
             variable.assign(value)

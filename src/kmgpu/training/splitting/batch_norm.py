@@ -28,8 +28,8 @@ def local_moments(
         # An empty shard uses its padding: nothing depends on the result, but it must be finite.
         real = rows.real(inputs)
         real = ops.logical_or(real, ops.logical_not(ops.any(real)))
-    summary = [ops.expand_dims(part, 0) for part in _summarise(inputs, mask, real, axes)]
-    return _combine(*summary, masked=mask is not None)
+    count, mean, squares = (part[None] for part in _summarise(inputs, mask, real, axes))
+    return _combine(count, mean, squares, masked=mask is not None)
 
 
 def _summarise(inputs: Tensor, mask: Tensor, real: Tensor, axes: tuple[int, ...]) -> list[Tensor]:

@@ -18,14 +18,33 @@ def rounding_of(model: keras.Model, on_gpu: bool) -> float:
     return max(_RELATIVE_ROUNDING.get(dtype, _FLOAT32_ROUNDING) for dtype in dtypes)
 
 
-def jittered(values: list[np.ndarray], chosen: list[bool], relative: float) -> list[np.ndarray]:
+def shaken(variables: list[keras.Variable]) -> list[np.ndarray]:
+    """Their values, with numbers for weights that are zero: those would hide what precedes them."""
+    generator = np.random.default_rng(0)
+    values = [np.asarray(variable.numpy()) for variable in variables]
+    return [
+        np.asarray(generator.normal(0, 0.1, value.shape), value.dtype)
+        if _is_weight(variable) and not value.any()
+        else value
+        for variable, value in zip(variables, values, strict=True)
+    ]
+
+
+def jittered(
+    variables: list[keras.Variable], values: list[np.ndarray], relative: float
+) -> list[np.ndarray]:
+    """The values, with the weights rounded differently."""
     generator = np.random.default_rng(1)
     return [
-        (value * (1 + relative * generator.standard_normal(value.shape))).astype(value.dtype)
-        if choose
+        np.asarray(value * (1 + relative * generator.standard_normal(value.shape)), value.dtype)
+        if _is_weight(variable)
         else value
-        for value, choose in zip(values, chosen, strict=True)
+        for variable, value in zip(variables, values, strict=True)
     ]
+
+
+def _is_weight(variable: keras.Variable) -> bool:
+    return variable.trainable and keras.backend.is_float_dtype(variable.dtype)
 
 
 def differs(actual: Tree, expected: Tree, jittered_expected: Tree, rounding: float) -> bool:

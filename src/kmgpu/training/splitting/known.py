@@ -16,6 +16,18 @@ _RUN_USER_CODE = (
     layers.TorchModuleWrapper,
 )
 _MIX_ROWS = (layers.MixUp, layers.CutMix, layers.Mosaic)
+# The other image layers are checked: some draw in a loop over the rows.
+_IMAGE_LAYERS_BY_ROWS = (
+    layers.CenterCrop,
+    layers.RandomBrightness,
+    layers.RandomContrast,
+    layers.RandomCrop,
+    layers.RandomFlip,
+    layers.RandomRotation,
+    layers.RandomTranslation,
+    layers.RandomZoom,
+    layers.Resizing,
+)
 _ELEMENTWISE_OPERATIONS = {"Add", "Subtract", "Multiply", "Divide", "TrueDivide", "Cast", "Relu"}
 # The hinge losses look at all labels to see whether they are 0/1 or -1/1.
 _FUNCTIONS_OF_THE_WHOLE_BATCH = {"circle", "dice", "hinge", "squared_hinge", "tversky"}
@@ -52,8 +64,10 @@ def may_act_along_rows(layer: keras.Layer, inputs: list[Any]) -> bool:
     if not ranks or isinstance(layer, keras.Model | layers.Embedding):
         return False
     rank = ranks[0]
-    if rank < 2 or (".image_preprocessing." in type(layer).__module__ and rank < 4):
-        return True  # Keras takes such an input for a single sample
+    if rank < 2:  # Keras takes such an input for a single sample, and likewise one image
+        return True
+    if ".image_preprocessing." in type(layer).__module__:
+        return rank < 4 or not isinstance(layer, _IMAGE_LAYERS_BY_ROWS)
     names = ("axis", "axes", "attention_axes")
     axes = keras.tree.flatten([getattr(layer, name, None) for name in names])
     if any(isinstance(axis, int) and axis % rank == 0 for axis in axes):
@@ -71,6 +85,8 @@ def needs_whole_batch(layer: keras.Layer) -> bool:
     if isinstance(layer, layers.TextVectorization):  # may pad to the batch's longest text
         config = layer.get_config()
         return config["output_mode"] == "int" and config["output_sequence_length"] is None
+    if isinstance(layer, layers.MelSpectrogram):  # clips relative to the batch's loudest value
+        return layer.power_to_db
     return isinstance(layer, _MIX_ROWS)
 
 

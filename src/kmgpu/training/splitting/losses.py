@@ -28,6 +28,12 @@ def loss_stays_split(model: keras.Model) -> bool:
     )
 
 
+def output_trackers(model: keras.Model) -> list[keras.Metric]:
+    """The means behind the logged loss of each output, if there are several."""
+    compiled = compiled_loss(model)
+    return [] if compiled is None else compiled.metrics
+
+
 class ShardLoss:
     def __init__(self, rows: Rows) -> None:
         self._rows = rows

@@ -7,6 +7,8 @@ import keras
 
 # (the layer's id, how often it was called before, which side of the call)
 CallKey = tuple[int, int, Literal["in", "out"]]
+# (the layer's id, how often it has drawn before)
+DrawKey = tuple[int, int]
 
 
 @dataclass(frozen=True)
@@ -16,6 +18,8 @@ class Plan:
     whole: frozenset[int] = frozenset()
     # For each tensor in each call, `entries_per_row`. A shape alone can match by chance.
     row_entries: dict[CallKey, list[int]] = field(default_factory=dict)
+    # Random draws that all rows share, so that the replicas must share them too.
+    shared_draws: frozenset[DrawKey] = frozenset()
     # Layers not known to treat rows independently.
     suspects: tuple[keras.Layer, ...] = ()
 

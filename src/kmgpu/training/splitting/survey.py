@@ -4,10 +4,10 @@ import keras
 import numpy as np
 
 from kmgpu.engines.protocol import Batch, Collectives, Engine, Tensor, Tree
-from kmgpu.keras_hooks import call_model, is_seed_state
+from kmgpu.keras_hooks import all_layers, call_model, is_seed_state
 from kmgpu.training.splitting import known
 from kmgpu.training.splitting.plan import Plan
-from kmgpu.training.splitting.rows import entries_per_row
+from kmgpu.training.splitting.rows import entries_per_row, is_tensor
 from kmgpu.training.splitting.step import SplitStep
 
 
@@ -30,6 +30,8 @@ def survey(step: SplitStep, engine: Engine, values: list[np.ndarray], batch: Bat
         for layer, variable in step.writers
         if id(variable) not in harmless and not is_seed_state(variable)
     ]
+    if known.overrides(step.model, "compute_metrics"):  # it runs once, after the replicas
+        whole += filter(_keeps_tensors, all_layers(step.model))
     suspects = {}
     for crossing in replica.crossings:
         layer = crossing.layer
@@ -42,4 +44,18 @@ def survey(step: SplitStep, engine: Engine, values: list[np.ndarray], batch: Bat
         crossing.key: [entries_per_row(tensor, batch.rows) for tensor in crossing.tensors]
         for crossing in replica.crossings
     }
-    return Plan(row_entries=row_entries, suspects=tuple(suspects.values())).with_whole(whole)
+    return Plan(
+        row_entries=row_entries,
+        shared_draws=frozenset(replica.shared_draws),
+        suspects=tuple(suspects.values()),
+    ).with_whole(whole)
+
+
+def _keeps_tensors(layer: keras.Layer) -> bool:
+    return not known.is_stock(layer) and any(map(_holds_tensor, vars(layer).values()))
+
+
+def _holds_tensor(value: object) -> bool:
+    if isinstance(value, dict | list | tuple):
+        return any(map(is_tensor, value.values() if isinstance(value, dict) else value))
+    return is_tensor(value)
