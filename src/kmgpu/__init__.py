@@ -7,12 +7,17 @@ if TYPE_CHECKING:
     from kmgpu import callbacks
     from kmgpu.cluster import init
     from kmgpu.training.trainer import Trainer
+    from kmgpu.verification.verify import verify
 
 __version__ = "0.1.0"
-__all__ = ["Trainer", "callbacks", "init"]
+__all__ = ["Trainer", "callbacks", "init", "verify"]
 
 # Loaded on first use, so that `import kmgpu` starts no framework.
-_HOMES = {"Trainer": "kmgpu.training.trainer", "init": "kmgpu.cluster"}
+_HOMES = {
+    "Trainer": "kmgpu.training.trainer",
+    "init": "kmgpu.cluster",
+    "verify": "kmgpu.verification.verify",
+}
 
 
 def __getattr__(name: str) -> Any:
