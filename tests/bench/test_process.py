@@ -21,6 +21,24 @@ def test_a_failed_process_gives_its_cause(tmp_path, monkeypatch, source, status,
     assert detail in outcome.detail
 
 
+# Answers in the worker's place, with the number of runs that have used its cache.
+COUNT_RUNS = """
+import json, os, pathlib
+cache = pathlib.Path(os.environ["XDG_CACHE_HOME"])
+(cache / str(os.getpid())).touch()
+print(json.dumps({"step_secs": [len(list(cache.iterdir()))]}), end="", flush=True)
+os._exit(0)
+"""
+
+
+def test_only_a_second_run_finds_a_cache(tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text(COUNT_RUNS)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    twice, once = measure(tiny_case(settings={"early_steps": True})), measure(tiny_case())
+    assert (twice.step_secs, twice.second_run_step_secs) == ([1], [2])
+    assert (once.step_secs, once.second_run_step_secs) == ([1], [])
+
+
 def test_a_process_that_hangs_times_out(tmp_path, monkeypatch):
     replace_jax(tmp_path, "import time; time.sleep(600)", monkeypatch)
     assert measure(tiny_case(timeout_sec=1)).status == "timeout"

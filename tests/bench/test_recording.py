@@ -1,4 +1,5 @@
 from dataclasses import replace
+from itertools import islice
 
 import pytest
 
@@ -90,6 +91,30 @@ def test_failures_never_displace_the_last_measurement(recorder, groups):
     assert read_rows(recorder.path_of(groups[0])) == good + latest
     mended = run(recorder, groups[0])
     assert read_rows(recorder.path_of(groups[0])) == mended
+
+
+def test_the_variants_of_a_workload_share_a_run_and_are_redone_together(recorder, tmp_path):
+    suite = read_suite(write_suite(tmp_path, SUITE.replace("device = 4", "device = [4, 8]")))
+    group = plan([suite], NO_GPUS)[0]
+    first_variant = list(islice(recorder.run(group), 2))
+    assert {row.batch_per_device for row, _ in first_variant} == {4}
+    assert not recorder.is_done(group)
+    rows = run(recorder, group)
+    assert [row.samples_per_sec for row in rows] == [4, 4, 8, 8]
+    assert len({row.run_id for row in rows}) == 1
+    assert read_rows(recorder.path_of(group)) == rows
+    assert recorder.is_done(group)
+
+
+def test_early_steps_are_saved_in_the_row(recorder, groups):
+    def timing_steps(case):
+        return replace(succeed(case), step_secs=[8.5, 2e-5], second_run_step_secs=[1.5, 0.25])
+
+    run(replace(recorder, measure=timing_steps), groups[0])
+    row = read_rows(recorder.path_of(groups[0]))[0]
+    assert (row.first_run_steps, row.second_run_steps) == ([8.5, 2e-5], [1.5, 0.25])
+    with pytest.raises(ValueError, match="step_secs must be seconds"):
+        replace(row, step_secs="1.5 soon")
 
 
 def test_cases_that_cannot_run_are_skipped_until_they_can(recorder, tmp_path, monkeypatch):

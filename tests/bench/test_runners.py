@@ -4,9 +4,12 @@ import math
 import numpy as np
 import pytest
 
+import kmgpu
 from kmgpu.bench import timing
 from kmgpu.bench.backends import load_backend
+from kmgpu.bench.implementations import TECHNIQUES
 from kmgpu.bench.worker import run_case
+from kmgpu.tuning import Tuning, current_tuning
 from kmgpu.workloads import Workload
 from tests.bench.made_up import tiny_case
 
@@ -54,7 +57,9 @@ def test_the_timer_has_no_batch_hook():
     ("implementation", "devices", "settings"),
     [
         ("kmgpu", 2, {"batch_callback": True}),
+        ("kmgpu", 1, {"early_steps": True, **dict.fromkeys(TECHNIQUES, 0)}),
         ("keras_fit", 1, {}),
+        ("keras_fit", 1, {"early_steps": True}),
         ("keras_fit_tuned", 1, {"steps_per_execution": 2}),
         ("keras_fit_tuned", 1, {"prefetch": False}),
         ("keras_no_feeding", 1, {}),
@@ -68,6 +73,18 @@ def test_every_epoch_is_timed(implementation, devices, settings):
         tiny_case(implementation, backend=backend, devices=devices, settings=settings)
     )
     assert (outcome.status, len(outcome.epoch_secs), outcome.parameters) == ("ok", 3, 40)
+    assert len(outcome.step_secs) == (4 if "early_steps" in settings else 0)
+
+
+@pytest.mark.keras
+@pytest.mark.usefixtures("small_model")
+def test_settings_retune_the_trainer(monkeypatch):
+    import keras
+
+    seen = []
+    monkeypatch.setattr(kmgpu.Trainer, "fit", lambda *_, **__: seen.append(current_tuning()))
+    run_case(tiny_case("kmgpu", backend=keras.backend.backend(), settings={"feeder_threads": 0}))
+    assert seen == [Tuning(feeder_threads=0)]
 
 
 @pytest.mark.keras

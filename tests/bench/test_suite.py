@@ -1,22 +1,30 @@
+from dataclasses import asdict
+from itertools import pairwise
+
 import pytest
 
 from kmgpu.bench import plan as planning
 from kmgpu.bench.errors import BenchError
 from kmgpu.bench.plan import default_suites, gpu_counts, plan
 from kmgpu.bench.suite import built_in_suites, find_suite, read_suite
+from kmgpu.tuning import Tuning
 from tests.bench.made_up import SUITE, write_suite
+
+
+def variants_of(suite):
+    return [variant for comparison in suite.comparisons for variant in comparison.variants]
 
 
 def test_a_workload_overrides_the_defaults(tmp_path):
     suite = read_suite(write_suite(tmp_path, SUITE + "repeats = 9\n"))
     assert (suite.name, suite.devices) == ("tiny", (1,))
-    assert [each.schedule.repeats for each in suite.comparisons] == [3, 9]
-    assert suite.comparisons[0].workload.dataset == "synthetic_cifar10"
+    assert [schedule.repeats for _, schedule in variants_of(suite)] == [3, 9]
+    assert variants_of(suite)[0][0].dataset == "synthetic_cifar10"
 
 
 def test_data_dir_is_relative_to_the_suite_file(tmp_path):
     suite = read_suite(write_suite(tmp_path, SUITE + 'dataset = "cifar10"\ndata_dir = "data"'))
-    assert suite.comparisons[1].workload.data_dir == str(tmp_path.resolve() / "data")
+    assert variants_of(suite)[1][0].data_dir == str(tmp_path.resolve() / "data")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -38,6 +46,11 @@ def test_a_suite_saved_on_windows_reads_the_same(tmp_path, encoding):
         ("repeats = 3", "repeat = 3", r"\[defaults\]: `repeat`.*did you mean repeats"),
         ("repeats = 3", "repeats = true", r"\[defaults\]: `repeats` must be a whole number"),
         ("device = 2", "device = 0", "workload 2: `batch_per_device` must be at least 1"),
+        ("device = 2", "device = []", "workload 2: `batch_per_device` is empty"),
+        ("device = 2", "device = [2, 0]", "`batch_per_device` must be at least 1"),
+        ("device = 2", "device = [2, 2]", "2 repeats"),
+        ('"kmgpu"', '{name = "kmgpu", feeder_threads = -1}', "must be at least 0"),
+        ('"kmgpu"', '{name = "keras_no_feeding", steps_per_execution = 0}', "must be at least 1"),
         ("batch_per_device = 2", "", "workload 2: `batch_per_device` is missing"),
         ('"resnet56"', '"ResNet-56"', "workload 2: `model`.*did you mean resnet56"),
         ('"resnet56"', '"resnet50"\ndataset = "cifar10"', "`dataset` cannot be 'cifar10'"),
@@ -62,11 +75,34 @@ def test_an_unknown_suite_gets_a_suggestion():
 
 
 def test_the_feeding_suite_streams_whole_epochs_in_bfloat16():
-    comparisons = read_suite(built_in_suites()["feeding"]).comparisons
-    batches = {each.workload.model: each.schedule.batch_per_device for each in comparisons}
+    variants = variants_of(read_suite(built_in_suites()["feeding"]))
+    batches = {workload.model: schedule.batch_per_device for workload, schedule in variants}
     assert batches == {"cifar_cnn": 512, "inception_v3": 128, "resnet50": 256}
-    assert all(each.schedule.steps_per_epoch >= 50 for each in comparisons)
-    assert {each.workload.precision for each in comparisons} == {"mixed_bfloat16"}
+    assert all(schedule.steps_per_epoch >= 50 for _, schedule in variants)
+    assert {workload.precision for workload, _ in variants} == {"mixed_bfloat16"}
+
+
+def test_the_techniques_suite_starts_with_all_off_and_ends_with_all_on():
+    for comparison in read_suite(built_in_suites()["techniques"]).comparisons:
+        rungs = [each.settings for each in comparison.contenders if each.implementation == "kmgpu"]
+        assert rungs[0] == {name: 0 for name, default in asdict(Tuning()).items() if default}
+        assert rungs[-1] == {}
+        assert all(after.items() < before.items() for before, after in pairwise(rungs))
+
+
+def test_lists_make_one_group_of_every_combination(tmp_path):
+    text = SUITE.replace("device = 4", "device = [4, 8]").replace(
+        "repeats = 3", 'precision = ["float32", "mixed_bfloat16"]'
+    )
+    [group] = plan([read_suite(write_suite(tmp_path, text))], {"jax": []}, only=["cifar_cnn:8"])
+    ours = [case for case in group.cases if case.implementation == "kmgpu"]
+    assert [(case.workload.precision, case.global_batch) for case in ours] == [
+        ("float32", 4),
+        ("float32", 8),
+        ("mixed_bfloat16", 4),
+        ("mixed_bfloat16", 8),
+    ]
+    assert len(set(map(group.label_of, group.cases))) == 8
 
 
 @pytest.mark.parametrize(

@@ -65,6 +65,10 @@ class Case:
         way = f"{self.implementation} {format_settings(self.settings)}".strip()
         return f"{way} on {self.devices} {self.device_kind}"
 
+    @property
+    def times_early_steps(self) -> bool:
+        return bool(self.settings.get("early_steps"))
+
     def setting(self, name: str) -> int:
         return self.settings.get(name, IMPLEMENTATIONS[self.implementation].settings[name])
 
@@ -76,6 +80,8 @@ class Outcome:
     status: str = OK
     detail: str = ""
     epoch_secs: list[float] = field(default_factory=list)
+    step_secs: list[float] = field(default_factory=list)
+    second_run_step_secs: list[float] = field(default_factory=list)
     parameters: int | None = None
     log: str = ""
 
@@ -90,8 +96,14 @@ class Outcome:
             "samples_per_sec_min": _rounded(min(rates)),
             "samples_per_sec_max": _rounded(max(rates)),
             "first_epoch_sec": _rounded(self.epoch_secs[0]),
+            "step_secs": _as_words(self.step_secs),
+            "second_run_step_secs": _as_words(self.second_run_step_secs),
             "parameters": self.parameters,
         }
+
+
+def _as_words(seconds: list[float]) -> str:
+    return " ".join(f"{value:.4g}" for value in seconds)
 
 
 def _rounded(value: float) -> float:

@@ -36,9 +36,8 @@ def list_suites(names: Sequence[str], console: Console) -> None:
     for suite in [read_suite(find_suite(name)) for name in names or built_in_suites()]:
         console.print(f"{suite.name} ({suite.device_kind}): {suite.description}", style="bold")
         for comparison in suite.comparisons:
-            workload, batch = comparison.workload, comparison.schedule.batch_per_device
             ways = dict.fromkeys(contender.implementation for contender in comparison.contenders)
-            console.print(f"  {workload.model}:{batch}, {workload.precision}: {', '.join(ways)}")
+            console.print(f"  {comparison.label}: {', '.join(ways)}")
 
 
 def run_benchmarks(options: Options, console: Console) -> bool:
@@ -66,7 +65,7 @@ def run_benchmarks(options: Options, console: Console) -> bool:
         return True
     if options.dry_run:
         for group in pending:
-            console.print(group.label, *(f"  {case.label}" for case in group.cases), sep="\n")
+            console.print(group.label, *map(group.label_of, group.cases), sep="\n  ")
         console.print(f"Would save {sum(len(group.cases) for group in pending)} rows in {folder}")
         return True
 

@@ -1,10 +1,13 @@
 """The ways of training a workload that can be compared, by the name that rows carry."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
+
+from kmgpu.tuning import Tuning
 
 KERAS_BACKENDS = ("tensorflow", "jax")
 TORCH = "torch"
+TECHNIQUES = asdict(Tuning())
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,8 +22,11 @@ class Implementation:
 
 
 IMPLEMENTATIONS = {
-    "kmgpu": Implementation(runner="kmgpu_fit:run", settings={"batch_callback": False}),
-    "keras_fit": Implementation(runner="keras_fit:run"),
+    "kmgpu": Implementation(
+        runner="kmgpu_fit:run",
+        settings={"batch_callback": False, "early_steps": False, **TECHNIQUES},
+    ),
+    "keras_fit": Implementation(runner="keras_fit:run", settings={"early_steps": False}),
     "keras_fit_tuned": Implementation(
         runner="keras_fit_tuned:run", settings={"steps_per_execution": 1, "prefetch": True}
     ),

@@ -10,7 +10,15 @@ from kmgpu.bench.implementations import TORCH
 from kmgpu.bench.plan import Group
 from kmgpu.results import Row, read_rows, replace_group
 
-_case_of = attrgetter("implementation", "backend", "settings", "devices")
+_case_of = attrgetter(
+    "implementation",
+    "backend",
+    "settings",
+    "devices",
+    "precision",
+    "data_format",
+    "batch_per_device",
+)
 _conditions_of = attrgetter("steps_per_epoch", "repeats", "device_name", "versions", "commit")
 _work_of = attrgetter("model", "dataset", "precision", "data_format")
 
@@ -53,8 +61,10 @@ def drop_superseded(path: Path, earlier: Iterable[Sequence[Row]], new: Sequence[
 
 
 def _is_of(group: Group, row: Row) -> bool:
+    variants = group.comparison.variants
+    works = [(_work_of(workload), schedule.batch_per_device) for workload, schedule in variants]
     return (
-        _work_of(row) == _work_of(group.workload)
-        and (row.batch_per_device, row.device_kind) == (group.batch_per_device, group.device_kind)
+        (_work_of(row), row.batch_per_device) in works
+        and row.device_kind == group.device_kind
         and row.backend in (group.backend, TORCH)
     )

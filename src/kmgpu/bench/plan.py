@@ -1,5 +1,6 @@
 """Turns suites into the groups of cases that this machine can run."""
 
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -8,36 +9,39 @@ from kmgpu.bench.errors import BenchError
 from kmgpu.bench.implementations import IMPLEMENTATIONS, KERAS_BACKENDS
 from kmgpu.bench.provenance import is_installed
 from kmgpu.bench.suite import Comparison, Suite, built_in_suites, read_suite
-from kmgpu.workloads import Workload
 
 QUICK_SUITE = "quick"
+DEFAULT_GPU_SUITES = ("feeding", "peers")
 
 GpusByBackend = Mapping[str, Sequence[str]]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Group:
-    """One workload on one back end, with all its implementations and device counts.
+    """One workload on one back end, with all its variants, implementations and device counts.
 
     Its rows share a run id, and only they are compared with each other.
     """
 
     suite: str
     backend: str
-    workload: Workload
-    batch_per_device: int
+    comparison: Comparison
     device_kind: str
     cases: tuple[Case, ...]
 
     @property
-    def key(self) -> str:
-        return f"{self.workload.model}:{self.batch_per_device}"
+    def keys(self) -> list[str]:
+        return [f"{self.comparison.model}:{batch}" for batch in self.comparison.batches]
 
     @property
     def label(self) -> str:
-        workload = self.workload
-        details = f"{workload.dataset}, {workload.precision}, {workload.data_format}"
-        return f"{self.suite} {self.key} ({details}) on {self.backend}"
+        return f"{self.suite} {self.comparison.label} on {self.backend}"
+
+    def label_of(self, case: Case) -> str:
+        if len(self.comparison.variants) == 1:
+            return case.label
+        workload, batch = case.workload, case.schedule.batch_per_device
+        return f"{case.label}, batch {batch}, {workload.precision}, {workload.data_format}"
 
 
 def choose_backends(asked: str | None) -> list[str]:
@@ -53,12 +57,12 @@ def choose_backends(asked: str | None) -> list[str]:
 
 
 def default_suites(gpus: GpusByBackend) -> list[Suite]:
-    """The GPU suites whose frameworks are installed, or without a GPU the quick profile."""
+    """The default GPU suites whose frameworks are installed, or without a GPU the quick profile."""
     paths = built_in_suites()
     if not any(gpus.values()):
         return [read_suite(paths[QUICK_SUITE])]
-    suites = map(read_suite, paths.values())
-    return [suite for suite in suites if suite.device_kind == "gpu" and _has_frameworks(suite)]
+    suites = (read_suite(paths[name]) for name in DEFAULT_GPU_SUITES)
+    return [suite for suite in suites if _has_frameworks(suite)]
 
 
 def plan(suites: Sequence[Suite], gpus: GpusByBackend, only: Sequence[str] = ()) -> list[Group]:
@@ -69,7 +73,7 @@ def plan(suites: Sequence[Suite], gpus: GpusByBackend, only: Sequence[str] = ())
     groups = [group for suite in suites for group in _groups(suite, gpus)]
     for wanted in only:
         if not any(_matches(group, wanted) for group in groups):
-            keys = ", ".join(dict.fromkeys(group.key for group in groups))
+            keys = ", ".join(dict.fromkeys(key for group in groups for key in group.keys))
             raise BenchError(f"--only {wanted} matches no workload; there are {keys}")
     return [group for group in groups if not only or any(_matches(group, w) for w in only)]
 
@@ -80,7 +84,7 @@ def gpu_counts(available: int) -> list[int]:
 
 
 def _matches(group: Group, wanted: str) -> bool:
-    return wanted in (group.workload.model, group.key)
+    return wanted in (group.comparison.model, *group.keys)
 
 
 def _has_frameworks(suite: Suite) -> bool:
@@ -105,8 +109,7 @@ def _groups(suite: Suite, gpus: GpusByBackend) -> Iterator[Group]:
             yield Group(
                 suite=suite.name,
                 backend=backend,
-                workload=comparison.workload,
-                batch_per_device=comparison.schedule.batch_per_device,
+                comparison=comparison,
                 device_kind=suite.device_kind,
                 cases=tuple(_cases(comparison, backend, suite.device_kind, counts)),
             )
@@ -115,11 +118,11 @@ def _groups(suite: Suite, gpus: GpusByBackend) -> Iterator[Group]:
 def _cases(
     comparison: Comparison, backend: str, device_kind: str, counts: Sequence[int]
 ) -> Iterator[Case]:
-    for devices in counts:
+    for (workload, schedule), devices in itertools.product(comparison.variants, counts):
         for contender in comparison.contenders:
             yield Case(
-                workload=comparison.workload,
-                schedule=comparison.schedule,
+                workload=workload,
+                schedule=schedule,
                 implementation=contender.implementation,
                 settings=contender.settings,
                 backend=IMPLEMENTATIONS[contender.implementation].framework or backend,

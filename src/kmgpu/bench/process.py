@@ -30,17 +30,26 @@ class WorkerLost(Exception):
 
 
 def measure(case: Case) -> Outcome:
-    environment = {"KERAS_BACKEND": case.backend}
+    # An empty compilation cache, so that no first epoch gains from an earlier case.
+    with tempfile.TemporaryDirectory() as cache:
+        first = _run(case, cache)
+        if first.status != OK or not case.times_early_steps:
+            return first
+        second = _run(case, cache)
+    if second.status != OK:
+        return replace(second, detail=f"on the second run: {second.detail}")
+    return replace(first, second_run_step_secs=second.step_secs)
+
+
+def _run(case: Case, cache: str) -> Outcome:
+    environment = {"KERAS_BACKEND": case.backend, "XDG_CACHE_HOME": cache}
     if case.backend == TORCH:
         # Keras only describes the model, and must leave the GPU's memory to PyTorch.
         environment |= {"KERAS_TORCH_DEVICE": "cpu", "JAX_PLATFORMS": "cpu"}
     if case.device_kind == "cpu":
         environment |= _WITHOUT_GPUS
     try:
-        # An empty compilation cache, so that no first epoch gains from an earlier case.
-        with tempfile.TemporaryDirectory() as cache:
-            environment |= {"XDG_CACHE_HOME": cache}
-            answer, log = _ask({"case": asdict(case)}, environment, case.schedule.timeout_sec)
+        answer, log = _ask({"case": asdict(case)}, environment, case.schedule.timeout_sec)
     except WorkerLost as lost:
         return lost.outcome
     outcome = Outcome(**answer)

@@ -32,10 +32,11 @@ def run_groups(recorder: Recorder, groups: Sequence[Group], console: Console) ->
             console.print(group.label, style="bold")
             results = recorder.run(group)
             for case in group.cases:
-                progress.update(task, description=case.label, completed=len(rows))
+                label = group.label_of(case)
+                progress.update(task, description=label, completed=len(rows))
                 row, log = next(results)
                 rows.append(row)
-                summary = f"  [{len(rows)}/{total}] {case.label}: {_summary(row)}"
+                summary = f"  [{len(rows)}/{total}] {label}: {_summary(row)}"
                 console.print(summary, style="red" if has_failed(row) else None)
                 if log:
                     console.print(Text.from_ansi(log), style="dim")
@@ -45,8 +46,12 @@ def run_groups(recorder: Recorder, groups: Sequence[Group], console: Console) ->
 def _summary(row: Row) -> str:
     if not row.ok:
         return f"{row.status}: {row.detail}"
-    return (
+    summary = (
         f"{row.samples_per_sec:,.0f} samples/s "
         f"({row.samples_per_sec_min:,.0f} to {row.samples_per_sec_max:,.0f}), "
         f"first epoch {row.first_epoch_sec:.1f} s"
     )
+    if row.first_run_steps and row.second_run_steps:
+        first, second = row.first_run_steps[0], row.second_run_steps[0]
+        summary += f", first step {first:.1f} s, and {second:.1f} s on a second run"
+    return summary

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from kmgpu.bench.case import Schedule
 from kmgpu.bench.errors import BenchError
-from kmgpu.bench.implementations import IMPLEMENTATIONS
+from kmgpu.bench.implementations import IMPLEMENTATIONS, TECHNIQUES
 from kmgpu.bench.toml_table import Table, suggest
 from kmgpu.workloads import DATASETS, MODELS, Workload
 from kmgpu.workloads.workload import DATA_FORMATS, PRECISIONS
@@ -19,6 +19,7 @@ NAME_RULE = "lower-case letters, digits, '.', '_' and '-', starting with a lette
 
 _SUITE_KEYS = ("format_version", "description", "device_kind", "devices", "defaults", "workload")
 _WORKLOAD_KEYS = (*(key.name for key in fields(Workload) + fields(Schedule)), "implementations")
+_KEYS_THAT_TAKE_LISTS = ("precision", "data_format", "batch_per_device")
 
 
 @dataclass(frozen=True)
@@ -31,11 +32,26 @@ class Contender:
 
 @dataclass(frozen=True, kw_only=True)
 class Comparison:
-    """A `[[workload]]` table: one workload and all that train it."""
+    """A `[[workload]]` table: one model and all that train it. Lists give several variants."""
 
-    workload: Workload
-    schedule: Schedule
+    variants: tuple[tuple[Workload, Schedule], ...]
     contenders: tuple[Contender, ...]
+
+    @property
+    def model(self) -> str:
+        return self.variants[0][0].model
+
+    @property
+    def batches(self) -> list[int]:
+        return list(dict.fromkeys(schedule.batch_per_device for _, schedule in self.variants))
+
+    @property
+    def label(self) -> str:
+        details = (
+            "/".join(dict.fromkeys(getattr(workload, key) for workload, _ in self.variants))
+            for key in ("dataset", "precision", "data_format")
+        )
+        return f"{self.model}:{'/'.join(map(str, self.batches))} ({', '.join(details)})"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,19 +117,19 @@ def _comparisons(top: Table) -> tuple[Comparison, ...]:
     defaults.allow_only(_WORKLOAD_KEYS)
     if isinstance(top.raw("workload"), dict):
         top.fail("workload", "needs double brackets: [[workload]]")
-    by_identity: dict[tuple[Workload, int], Comparison] = {}
+    comparisons, seen = [], set()
     for number, values in enumerate(top.items("workload"), start=1):
         table = top.child("workload", values, f"workload {number}", defaults)
         table.allow_only(_WORKLOAD_KEYS)
-        workload, schedule = _workload(table), _schedule(table)
-        identity = (replace(workload, data_dir=None), schedule.batch_per_device)
-        if identity in by_identity:
-            top.fail("workload", f"{number} repeats an earlier one, so their rows would be mixed")
-        contenders = _contenders(table, schedule)
-        by_identity[identity] = Comparison(
-            workload=workload, schedule=schedule, contenders=contenders
-        )
-    return tuple(by_identity.values())
+        tables = table.variants(_KEYS_THAT_TAKE_LISTS)
+        variants = tuple((_workload(each), _schedule(each)) for each in tables)
+        for workload, schedule in variants:
+            identity = (replace(workload, data_dir=None), schedule.batch_per_device)
+            if identity in seen:
+                top.fail("workload", f"{number} repeats an earlier one, so rows would be mixed")
+            seen.add(identity)
+        comparisons.append(Comparison(variants=variants, contenders=_contenders(table, schedule)))
+    return tuple(comparisons)
 
 
 def _workload(table: Table) -> Workload:
@@ -157,7 +173,7 @@ def _contender(entry: Table) -> Contender:
     defaults = IMPLEMENTATIONS[name].settings
     entry.allow_only(["name", *defaults])
     settings = {
-        key: entry.get(key, bool) if isinstance(default, bool) else entry.count(key)
+        key: entry.get(key, bool) if isinstance(default, bool) else _amount(entry, key)
         for key, default in defaults.items()
         if key in entry.values
     }
@@ -165,3 +181,8 @@ def _contender(entry: Table) -> Contender:
     return Contender(
         name, {key: value for key, value in settings.items() if value != defaults[key]}
     )
+
+
+def _amount(entry: Table, key: str) -> int:
+    # Zero switches a technique off.
+    return entry.count(key, least=0 if key in TECHNIQUES else 1)

@@ -2,9 +2,10 @@
 
 import codecs
 import difflib
+import itertools
 import tomllib
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
@@ -69,10 +70,10 @@ class Table:
             self.fail(key, f"must be {_TYPE_NAMES[kind]}, not {value!r}")
         return value
 
-    def count(self, key: str, default: int | None = None) -> int:
+    def count(self, key: str, default: int | None = None, least: int = 1) -> int:
         value = self.get(key, int, default)
-        if value < 1:
-            self.fail(key, f"must be at least 1, not {value}")
+        if value < least:
+            self.fail(key, f"must be at least {least}, not {value}")
         return value
 
     def choice(self, key: str, choices: Collection[str], default: str | None = None) -> str:
@@ -86,6 +87,14 @@ class Table:
         if not items:
             self.fail(key, "is empty")
         return items
+
+    def variants(self, keys: Iterable[str]) -> list["Table"]:
+        """This table once for each combination of the values that `keys` list."""
+        lists = {key: self.items(key) for key in keys if isinstance(self.raw(key, ""), list)}
+        return [
+            replace(self, values={**self.values, **dict(zip(lists, chosen, strict=True))})
+            for chosen in itertools.product(*lists.values())
+        ]
 
     def _holder(self, key: str) -> "Table":
         inherited = self.parent and key not in self.values and key in self.parent.values

@@ -32,6 +32,7 @@ MEASURE_COLUMNS = (
     "samples_per_sec_max",
     "first_epoch_sec",
 )
+_SERIES_COLUMNS = ("step_secs", "second_run_step_secs")
 # Rows are matched by these names, so `OK` or `JAX` typed into a spreadsheet must still match.
 _LOWER_CASE_COLUMNS = (
     "suite",
@@ -81,6 +82,8 @@ class Row:
     repeats: int | None = None
     steps_per_epoch: int | None = None
     first_epoch_sec: float | None = None
+    step_secs: str = ""
+    second_run_step_secs: str = ""
     parameters: int | None = None
     versions: str = ""
     commit: str = ""
@@ -91,6 +94,16 @@ class Row:
     def ok(self) -> bool:
         """Whether the case ran to its end, and so has a rate."""
         return self.status == OK
+
+    @property
+    def first_run_steps(self) -> list[float]:
+        """The seconds that each early step took, if they were timed."""
+        return _series("step_secs", self.step_secs)
+
+    @property
+    def second_run_steps(self) -> list[float]:
+        """The same in a second process, which found the first one's caches."""
+        return _series("second_run_step_secs", self.second_run_step_secs)
 
     def __post_init__(self) -> None:
         for column in COLUMNS:
@@ -145,6 +158,8 @@ def _normalised(column: str, value: object) -> object:
     text = _BLANKS.sub(" ", _TERMINAL_COLOURS.sub("", value)).strip()
     if column == "settings":
         return _sorted_settings(text)
+    if column in _SERIES_COLUMNS:
+        _series(column, text)
     if column == "detail":
         # A framework's error can run to megabytes, more than a CSV reader takes in one cell.
         return text[:_MAX_DETAIL_CHARACTERS].rstrip()
@@ -162,6 +177,13 @@ def _measure(column: str, value: object) -> float:
     if not isinstance(value, numbers.Real) or not 0 <= float(value) < math.inf:
         raise ValueError(f"{column} must be a finite number of at least 0, not {value!r}")
     return float(value)
+
+
+def _series(column: str, text: str) -> list[float]:
+    try:
+        return [_measure(column, float(word)) for word in text.split()]
+    except ValueError:
+        raise ValueError(f"{column} must be seconds with blanks between: 1.5 0.02") from None
 
 
 def _sorted_settings(text: str) -> str:

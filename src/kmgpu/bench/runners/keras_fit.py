@@ -4,7 +4,7 @@ from functools import partial
 
 from kmgpu.bench.backends import load_backend
 from kmgpu.bench.case import Case, Outcome
-from kmgpu.bench.runners.keras_timing import measured, time_fit
+from kmgpu.bench.runners.keras_timing import time_fit
 
 
 def run(case: Case) -> Outcome:
@@ -12,4 +12,4 @@ def run(case: Case) -> Outcome:
     with load_backend(case.backend).stock_scope(case.device_names):
         model = case.workload.compiled_model()
         fit = partial(model.fit, x, y, batch_size=case.global_batch, shuffle=True)
-        return measured(model, time_fit(case, fit))
+        return time_fit(case, model, fit)

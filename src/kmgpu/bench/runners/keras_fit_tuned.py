@@ -10,7 +10,7 @@ import numpy as np
 
 from kmgpu.bench.backends import Batch, load_backend
 from kmgpu.bench.case import Case, Outcome
-from kmgpu.bench.runners.keras_timing import measured, time_fit
+from kmgpu.bench.runners.keras_timing import time_fit
 
 _THREADS = 8
 
@@ -29,7 +29,7 @@ def run(case: Case) -> Outcome:
             fit = partial(model.fit, batches, steps_per_epoch=steps_per_epoch, shuffle=False)
         else:
             fit = partial(model.fit, x, y, batch_size=case.global_batch, shuffle=True)
-        return measured(model, time_fit(case, fit))
+        return time_fit(case, model, fit)
 
 
 def prefetched(

@@ -1,13 +1,17 @@
 """Times anything that has the `fit` of a Keras model."""
 
 import math
+import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import keras
 
 from kmgpu.bench.case import Case, Outcome
 from kmgpu.bench.timing import EpochClock
+
+MAX_EARLY_STEPS = 100
 
 
 class EpochTimer(keras.callbacks.Callback):
@@ -24,15 +28,33 @@ class EpochTimer(keras.callbacks.Callback):
         self.clock.end_epoch(logs["loss"])
 
 
+class StepTimer(keras.callbacks.Callback):
+    """Waits for each step. The first runs from the timer's creation, and so includes start-up."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.step_secs: list[float] = []
+        self._last_end = time.perf_counter()
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        float(logs["loss"])
+        now = time.perf_counter()
+        self.step_secs.append(now - self._last_end)
+        self._last_end = now
+
+
 def time_fit(
     case: Case,
+    model: keras.Model,
     fit: Callable[..., object],
     callbacks: Sequence[keras.callbacks.Callback] = (),
-) -> list[float]:
-    """The epoch times of `fit`, which has its data bound, with the progress bar on."""
-    timer = EpochTimer()
-    fit(epochs=case.schedule.epochs, callbacks=[timer, *callbacks], verbose=1)
-    return timer.clock.epoch_secs
+) -> Outcome:
+    """Runs `fit`, which has its data bound, with the progress bar on."""
+    epochs, steps = EpochTimer(), StepTimer()
+    timers = [epochs, steps] if case.times_early_steps else [epochs]
+    fit(epochs=case.schedule.epochs, callbacks=[*timers, *callbacks], verbose=1)
+    early = steps.step_secs[: min(case.schedule.steps_per_epoch, MAX_EARLY_STEPS)]
+    return replace(measured(model, epochs.clock.epoch_secs), step_secs=early)
 
 
 def measured(model: keras.Model, epoch_secs: list[float]) -> Outcome:

@@ -1,4 +1,4 @@
-"""`Trainer.fit` with default arguments, on shuffled host arrays."""
+"""`Trainer.fit` with default arguments, on shuffled host arrays. Settings can retune it."""
 
 from typing import Any
 
@@ -6,7 +6,9 @@ import keras
 
 import kmgpu
 from kmgpu.bench.case import Case, Outcome
-from kmgpu.bench.runners.keras_timing import measured, time_fit
+from kmgpu.bench.implementations import TECHNIQUES
+from kmgpu.bench.runners.keras_timing import time_fit
+from kmgpu.tuning import Tuning, tuned
 
 
 class LossReader(keras.callbacks.Callback):
@@ -30,4 +32,6 @@ def run(case: Case) -> Outcome:
         trainer.fit(x, y, batch_size=case.global_batch, shuffle=True, **arguments)
 
     callbacks = [LossReader()] if case.setting("batch_callback") else []
-    return measured(model, time_fit(case, fit, callbacks))
+    techniques: dict[str, Any] = {name: case.setting(name) for name in TECHNIQUES}
+    with tuned(Tuning(**techniques)):
+        return time_fit(case, model, fit, callbacks)
