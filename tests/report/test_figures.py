@@ -4,7 +4,7 @@ from xml.etree import ElementTree
 import markdown
 import pytest
 
-from kmgpu.report.figures import chart_figure, scaling_figure, table_figure
+from kmgpu.report.figures import chart_figure, scaling_figure, steps_figure, table_figure
 from kmgpu.report.measurements import Measurements
 from kmgpu.results import ResultsError
 from tests.results.made_up import comparison_rows, failed_row, made_up_row, save
@@ -88,6 +88,56 @@ def test_unknown_implementations_and_differing_settings_are_told_apart(show):
     assert {"horovod", "kmgpu", "threads=1", "threads=8"} <= labels
     names = [line[0] for line in lines_of(show(table_figure, rows))[2:]]
     assert names == ["kmgpu threads=1 xla=true", "kmgpu threads=8 xla=true", "horovod"]
+
+
+@pytest.mark.parametrize(
+    ("column", "values", "title", "variants"),
+    [
+        ("precision", ["float32", "bf16"], "batch 256 per device", ["float32", "bf16"]),
+        (
+            "batch_per_device",
+            [8, 9],
+            "mixed bfloat16",
+            ["batch_per_device=8", "batch_per_device=9"],
+        ),
+        (
+            "settings",
+            ["graphs=false threads=0", "graphs=false", ""],
+            "batch 256 per device, mixed bfloat16",
+            ["with none of the following", "+ threads", "+ graphs"],
+        ),
+        (
+            "settings",
+            ["a=2 b=0", "b=0", "c=0"],
+            "batch 256 per device, mixed bfloat16",
+            ["a=2 b=0", "b=0", "c=0"],
+        ),
+    ],
+)
+def test_the_variants_of_a_run_stand_side_by_side(show, column, values, title, variants):
+    rows = [made_up_row(**{column: value}) for value in values]
+    _, heading, *lines = lines_of(show(table_figure, rows))
+    assert heading[0].startswith(f"ResNet-50, {title} 1 GPU")
+    assert [line[0] for line in lines] == [f"kmgpu {variant}" for variant in variants]
+    assert set(variants) <= {text.text for text in show(chart_figure, rows).iter("text")}
+
+
+def test_a_variant_is_measured_against_its_own_stock_fit(show):
+    rows = [
+        made_up_row(rate, implementation=name, batch_per_device=batch)
+        for batch, rates in {1: (100, 96), 32: (1000, 1100)}.items()
+        for name, rate in zip(["keras_fit", "kmgpu"], rates, strict=True)
+    ]
+    head, _, *lines = lines_of(show(table_figure, rows))
+    assert [line[head.index("Over Keras fit")] for line in lines] == ["", "", "0.96", "1.10"]
+
+
+def test_early_steps_get_columns_and_a_chart(show):
+    rows = [made_up_row(step_secs="31.5 0.2 0.05", second_run_step_secs="4.25 0.06")]
+    assert lines_of(show(table_figure, rows))[-1][-2:] == ["31.5", "4.25"]
+    chart = show(steps_figure, rows).find("svg")
+    assert "kmgpu, second run: from 4.25 to 0.06." in chart.get("aria-label")
+    assert show(steps_figure, comparison_rows()) is None
 
 
 def test_several_gpus_get_speedup_efficiency_and_an_ideal_line(show):

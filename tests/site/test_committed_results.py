@@ -1,5 +1,6 @@
 """The real site and README, from the rows that are really committed."""
 
+from kmgpu.bench.suite import built_in_suites
 from kmgpu.report.readme import with_current_figures
 from kmgpu.report.wording import rate
 from kmgpu.results import ratio_to, read_rows
@@ -20,6 +21,11 @@ def test_the_rows_support_the_claim_that_kmgpu_feeds_better():
     rows = read_rows(H100_FEEDING)
     gains = [ratio_to("keras_fit", row, rows) for row in rows if row.implementation == "kmgpu"]
     assert min(gains) > 1
+
+
+def test_every_built_in_suite_has_a_place_on_the_site():
+    page = (ROOT / "docs" / "machines.md").read_text()
+    assert [name for name in built_in_suites() if f'"{name}"' not in page] == []
 
 
 def test_the_readme_figures_are_current():

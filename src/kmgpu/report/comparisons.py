@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from operator import attrgetter
 from typing import TypeVar
 
@@ -11,6 +12,11 @@ from kmgpu.results import Row, Scaling, ratio_to, scaling_of
 from kmgpu.results.comparing import KERAS_BACKENDS, work_in_run
 
 NO_FEEDING = "keras_no_feeding"
+STOCK_FIT = "keras_fit"
+_MIN_RUNGS = 3
+_FIRST_RUNG = "with none of the following"
+
+_model_in_run = attrgetter("suite", "machine", "run_id", "model", "dataset", "device_kind")
 
 Item = TypeVar("Item")
 
@@ -22,11 +28,17 @@ class Entry:
     row: Row
     variant: str
     share_of_no_feeding: float | None
+    ratio_to_stock_fit: float | None
     gpu_scaling: Scaling | None
 
     @property
     def name(self) -> str:
         return wording.implementation(self.row.implementation)
+
+    @property
+    def is_rung(self) -> bool:
+        """Whether `variant` stands for the settings, as a step of a ladder of techniques."""
+        return self.variant == _FIRST_RUNG or self.variant.startswith("+ ")
 
     @property
     def label(self) -> str:
@@ -35,7 +47,7 @@ class Entry:
 
 @dataclass(frozen=True, kw_only=True)
 class Comparison:
-    """The implementations that did the same work on the same devices in one run."""
+    """The implementations and variants that trained one model on the same devices in one run."""
 
     workload: str
     hardware: str
@@ -45,7 +57,7 @@ class Comparison:
 def comparisons_in(rows: Sequence[Row]) -> list[Comparison]:
     """In the order of the file, with the device counts of one workload next to each other."""
     comparisons = []
-    for run in grouped(rows, work_in_run):
+    for run in grouped(rows, _run_of):
         for on_backend in _split_by_backend(run):
             by_devices = sorted(on_backend, key=attrgetter("devices"))
             for group in grouped(by_devices, attrgetter("devices")):
@@ -58,6 +70,11 @@ def grouped(items: Iterable[Item], key: Callable[[Item], Hashable]) -> list[list
     for item in items:
         groups[key(item)].append(item)
     return list(groups.values())
+
+
+def _run_of(row: Row) -> Hashable:
+    # Only a run id shows that several precisions or batch sizes were meant to stand side by side.
+    return _model_in_run(row) if row.run_id else work_in_run(row)
 
 
 def _split_by_backend(run: list[Row]) -> list[list[Row]]:
@@ -73,17 +90,31 @@ def _comparison(group: list[Row], run: list[Row]) -> Comparison:
             row=row,
             variant=_variant(row, group),
             share_of_no_feeding=ratio_to(NO_FEEDING, row, run),
+            ratio_to_stock_fit=ratio_to(STOCK_FIT, row, run),
             # Logical CPU devices share their cores, so their speedup says nothing about scaling.
             gpu_scaling=scaling_of(row, run) if row.device_kind == "gpu" else None,
         )
         for row in group
     ]
     return Comparison(
-        workload=wording.workload(group[0]), hardware=wording.hardware(group), entries=entries
+        workload=wording.workload(*group), hardware=wording.hardware(group), entries=entries
     )
 
 
 def _variant(row: Row, group: list[Row]) -> str:
     namesakes = [other for other in group if other.implementation == row.implementation]
+    if rungs := _rungs(namesakes):
+        return rungs[namesakes.index(row)]
     common = set.intersection(*(set(wording.options(other)) for other in namesakes))
     return " ".join(option for option in wording.options(row) if option not in common)
+
+
+def _rungs(rows: list[Row]) -> list[str]:
+    """What each row adds, if each only switches on settings that the row before had off."""
+    names = [_FIRST_RUNG]
+    for before, after in pairwise(set(wording.options(row)) for row in rows):
+        added = sorted(before - after)
+        if not (after < before and all(word.endswith(("=0", "=false")) for word in added)):
+            return []
+        names.append(f"+ {wording.listed(word.partition('=')[0] for word in added)}")
+    return names if len(names) >= _MIN_RUNGS else []

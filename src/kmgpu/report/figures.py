@@ -4,6 +4,7 @@ from kmgpu.report import wording
 from kmgpu.report.measurements import Measurements
 from kmgpu.report.rates_chart import rates_chart
 from kmgpu.report.scaling_chart import scaling_chart
+from kmgpu.report.steps_chart import steps_chart
 from kmgpu.report.table import rates_table
 from kmgpu.report.wording import as_text
 
@@ -31,6 +32,13 @@ def scaling_figure(measurements: Measurements, csv_url: str) -> str:
     """Empty unless a run spans one GPU and several."""
     chart = scaling_chart(measurements.comparisons)
     key = "The batch per GPU is fixed. Whiskers span the repeats."
+    return _figure("chart", chart, key, measurements, csv_url) if chart else ""
+
+
+def steps_figure(measurements: Measurements, csv_url: str) -> str:
+    """Empty unless a case timed its early steps."""
+    chart = steps_chart(measurements.comparisons)
+    key = "Both axes are logarithmic. Each step is waited for; the first includes start-up."
     return _figure("chart", chart, key, measurements, csv_url) if chart else ""
 
 

@@ -35,6 +35,12 @@ class _Macros:
         measurements = self._read(machine, suite).where(**where)
         return figures.chart_figure(measurements, self._link(measurements))
 
+    def steps_chart(self, machine: str, suite: str, **where: object) -> str:
+        measurements = self._read(machine, suite).where(**where)
+        if figure := figures.steps_figure(measurements, self._link(measurements)):
+            return figure
+        raise ResultsError.at(measurements.path, "no row has step_secs")
+
     def share_of_no_feeding(
         self, machine: str, suite: str, implementation: str, **where: object
     ) -> str:
@@ -56,8 +62,11 @@ class _Macros:
         measurements = self._read(machine, suite)
         if not measurements.comparisons:
             return ["No case has finished yet."]
-        makers = figures.table_figure, figures.chart_figure, figures.scaling_figure
-        return [make(measurements, self._link(measurements)) for make in makers]
+        link = self._link(measurements)
+        # Where each step was waited for, the steps are the result and not the rate.
+        chart = figures.steps_figure(measurements, link) or figures.chart_figure(measurements, link)
+        scaling = figures.scaling_figure(measurements, link)
+        return [figures.table_figure(measurements, link), chart, scaling]
 
     def _read(self, machine: str, suite: str) -> Measurements:
         return Measurements.read(suite_path(self._folder, machine, suite))
@@ -73,6 +82,7 @@ def define_env(env: Any) -> None:
     for macro in (
         macros.rates_table,
         macros.rates_chart,
+        macros.steps_chart,
         macros.share_of_no_feeding,
         macros.every_machine,
     ):

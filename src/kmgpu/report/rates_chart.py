@@ -9,6 +9,7 @@ from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 
 from kmgpu.report import svg, wording
 from kmgpu.report.comparisons import NO_FEEDING, Comparison, Entry
+from kmgpu.results.comparing import work_in_run
 
 _BAR_INCHES = 0.27
 _TITLE_INCHES = 0.52
@@ -65,7 +66,8 @@ def _draw_panel(axes: Axes, entries: list[Entry]) -> None:
             variant = wording.shortened(entry.variant, _MAX_VARIANT_CHARACTERS)
             axes.text(inset, position + 0.72, variant, va="center", size=9)
     ceilings = [_reach_of_bar(entry) for entry in entries if entry.row.implementation == NO_FEEDING]
-    if any(ceilings):
+    # Each precision and each batch size has a ceiling of its own.
+    if any(ceilings) and len({work_in_run(entry.row) for entry in entries}) == 1:
         axes.axvline(max(ceilings), color=svg.INK, linestyle=(0, (3, 3)), linewidth=0.8)
     axes.set_yticks(positions, [_label(entry) for entry in entries])
     axes.tick_params(axis="y", length=0)
@@ -100,7 +102,7 @@ def _label(entry: Entry) -> str:
 def _note(entry: Entry) -> str:
     if not entry.row.ok:
         return wording.shortened(entry.row.status.replace("_", " "), _MAX_LABEL_CHARACTERS)
-    return wording.percent(entry.share_of_no_feeding)
+    return wording.percent(entry.share_of_no_feeding) or wording.rate(entry.row.samples_per_sec)
 
 
 def _alt_text(comparisons: Sequence[Comparison]) -> str:

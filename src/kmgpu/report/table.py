@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from kmgpu.report import wording
-from kmgpu.report.comparisons import Comparison, Entry
+from kmgpu.report.comparisons import STOCK_FIT, Comparison, Entry
 from kmgpu.report.wording import as_text
 
 _MAX_CAUSE_CHARACTERS = 400
@@ -29,13 +29,26 @@ def _first_epoch(entry: Entry) -> str:
     return "" if seconds is None else f"{seconds:,.1f}"
 
 
+def _over_stock_fit(entry: Entry) -> str:
+    # The no-feeding rate is the better yardstick, where a run has it.
+    ratio = None if entry.share_of_no_feeding else entry.ratio_to_stock_fit
+    return f"{ratio:.2f}" if ratio and entry.row.implementation != STOCK_FIT else ""
+
+
+def _first_step(steps: list[float]) -> str:
+    return wording.seconds(steps[0]) if steps else ""
+
+
 _COLUMNS: dict[str, Callable[[Entry], str]] = {
     "Samples/s": lambda entry: wording.rate(entry.row.samples_per_sec),
     "Share of no feeding": lambda entry: wording.percent(entry.share_of_no_feeding),
+    "Over Keras fit": _over_stock_fit,
     "Speedup over 1 GPU": _speedup,
     "Efficiency": _efficiency,
     "Range of repeats": _spread,
     "First epoch (s)": _first_epoch,
+    "First step (s)": lambda entry: _first_step(entry.row.first_run_steps),
+    "First step, second run (s)": lambda entry: _first_step(entry.row.second_run_steps),
 }
 
 
@@ -59,7 +72,8 @@ def _section(comparison: Comparison, columns: list[str]) -> str:
 
 
 def _line(entry: Entry, columns: list[str]) -> str:
-    options = wording.listed([*entry.row.settings.split(), *entry.variant.split()], " ")
+    words = [*entry.row.settings.split(), *entry.variant.split()]
+    options = entry.variant if entry.is_rung else wording.listed(words, " ")
     name = as_text(entry.name) + (f"<small>{as_text(options)}</small>" if options else "")
     if entry.row.ok:
         cells = "".join(f"<td>{_COLUMNS[column](entry)}</td>" for column in columns)

@@ -39,9 +39,12 @@ def model(row: Row) -> str:
     return _MODELS.get(row.model, row.model)
 
 
-def workload(row: Row) -> str:
-    batch = f"batch {row.batch_per_device:,} per device"
-    return listed([model(row), batch, row.precision.replace("_", " ")])
+def workload(*rows: Row) -> str:
+    """The model of `rows`, and the batch and the precision if they share them."""
+    batches = {f"batch {row.batch_per_device:,} per device" for row in rows}
+    precisions = {row.precision.replace("_", " ") for row in rows}
+    shared = (words.pop() for words in (batches, precisions) if len(words) == 1)
+    return listed([model(rows[0]), *shared])
 
 
 def hardware(rows: Sequence[Row]) -> str:
@@ -56,7 +59,8 @@ def backends(rows: Iterable[Row]) -> str:
 
 def options(row: Row) -> list[str]:
     """What may differ between two rows of one implementation."""
-    return [*row.settings.split(), *row.data_format.split()]
+    work = f"{row.data_format} {row.precision} batch_per_device={row.batch_per_device}"
+    return [*row.settings.split(), *work.split()]
 
 
 def failure(row: Row) -> str:
@@ -72,6 +76,10 @@ def rate(samples_per_sec: float | None) -> str:
     if samples_per_sec is None:
         return ""
     return f"{samples_per_sec:,.0f}" if samples_per_sec >= 100 else f"{samples_per_sec:.3g}"
+
+
+def seconds(value: float) -> str:
+    return f"{value:,.1f}" if value >= 10 else f"{value:.2f}"
 
 
 def percent(share: float | None) -> str:
