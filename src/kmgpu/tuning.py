@@ -16,6 +16,8 @@ class Tuning:
     parcel_bytes: int = 16 * 2**20
     # The next epoch starts to load while this one ends.
     across_epochs: bool = True
+    # TensorFlow: short steps share a call.
+    fused_steps: bool = True
     # JAX on GPUs: the step's kernels are launched as CUDA graphs.
     cuda_graphs: bool = True
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -95,6 +95,14 @@ class Step(Protocol):
 
 # Runs one step. On return, and after an exception, the variables hold a whole step's values.
 Program = Callable[[Batch], Result]
+
+
+@runtime_checkable
+class FusingProgram(Protocol):
+    """A program whose calls wait for the devices, and that can save calls."""
+
+    def run_several(self, batches: list[Batch]) -> list[Result]:
+        """A step for each batch, in one call. The batches have one signature."""
 
 
 class Engine(Protocol):

@@ -37,6 +37,16 @@ class Dispatch:
         """Whether nothing that sees a step's logs can affect the next step."""
         return all(map(_is_passive, self._with_batch_hook(mode, "end")))
 
+    def steps_may_fuse(self, mode: Mode) -> bool:
+        """Whether nothing needs to happen between two steps."""
+        return self.logs_may_lag(mode) and all(
+            map(_is_passive, self._with_batch_hook(mode, "begin"))
+        )
+
+    def logs_are_only_shown(self, mode: Mode) -> bool:
+        """Whether a step's logs go to the progress bar alone, which shows only the latest."""
+        return all(map(_is_progress_bar, self._with_batch_hook(mode, "end")))
+
     def leaves_data_alone(self) -> bool:
         """Whether no callback could change the arrays between two epochs."""
         return all(
@@ -63,7 +73,9 @@ def _saves_by_epoch(callback: keras.callbacks.Callback) -> bool:
     return type(callback) is keras.callbacks.ModelCheckpoint and callback.save_freq == "epoch"
 
 
+def _is_progress_bar(callback: keras.callbacks.Callback) -> bool:
+    return type(callback) is keras.callbacks.ProgbarLogger
+
+
 def _is_passive(callback: keras.callbacks.Callback) -> bool:
-    return type(callback) is keras.callbacks.ProgbarLogger or getattr(
-        callback, "kmgpu_passive", False
-    )
+    return _is_progress_bar(callback) or getattr(callback, "kmgpu_passive", False)

@@ -58,16 +58,16 @@ class Fit:
 
     def _epoch(self, feeder: Feeder, start: Position) -> dict[str, Any]:
         model, backup, epoch = self.model, self.backup, start.epoch
-        steps = Pass(model, "train", self.runner, self.dispatch)
+        after_step = None
+        if backup and backup.every_steps:
+            after_step = functools.partial(backup.after_step, start)
+        steps = Pass(model, "train", self.runner, self.dispatch, after_step)
         model.reset_metrics()
         self.dispatch.call("on_epoch_begin", epoch, {})
-        after_step = None
         if backup:
             backup.restore_within_epoch()
-            if backup.every_steps:
-                after_step = functools.partial(backup.after_step, start)
-        with feeder.epoch(epoch, start.step) as batches:
-            steps.run(batches, start.step, after_step)
+        with feeder.epoch(epoch, start.step) as parcels:
+            steps.run(parcels, start.step)
         if not model.stop_training and steps.steps < (self.source.steps or 1):
             warnings.warn(
                 f"The input ran out of data after {steps.steps} steps of epoch {epoch + 1}. It "

@@ -10,6 +10,7 @@ from kmgpu import keras_hooks as hooks
 from kmgpu.engines.protocol import Engine, Mode, Program
 from kmgpu.training.errors import SplitError
 from kmgpu.training.feeding.batches import HostBatch
+from kmgpu.training.pacing import Pacer
 from kmgpu.training.splitting.known import overrides
 from kmgpu.training.splitting.selfcheck import plan_for
 from kmgpu.training.splitting.step import SplitStep
@@ -19,7 +20,11 @@ class Runner(NamedTuple):
     """A program, and the engine whose batches it takes."""
 
     engine: Engine
-    program: Program
+    pacer: Pacer
+
+    @property
+    def program(self) -> Program:
+        return self.pacer.program
 
 
 @dataclass(kw_only=True)
@@ -55,7 +60,7 @@ class Programs:
             parts.append(hooks.global_seed_generator())
         known, runner = self._built.get(mode, ([], None))
         if runner is None or list(map(id, known)) != list(map(id, parts)):
-            runner = Runner(engine, self._program(engine, mode, sample))
+            runner = Runner(engine, Pacer(self._program(engine, mode, sample)))
             self._built[mode] = (parts, runner)
         return runner
 

@@ -1,8 +1,9 @@
 """Runs the steps of one pass over the data, in any mode."""
 
+import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 
@@ -11,6 +12,7 @@ from kmgpu.keras_hooks import final_logs, pythonify_logs
 from kmgpu.training.dispatch import Dispatch
 from kmgpu.training.feeding.batches import map_present
 from kmgpu.training.layout import Layout
+from kmgpu.training.pacing import GLANCE_SECONDS
 from kmgpu.training.programs import Runner
 from kmgpu.training.splitting.known import overrides
 from kmgpu.tuning import current_tuning
@@ -18,66 +20,98 @@ from kmgpu.tuning import current_tuning
 STOP_FLAGS = {"train": "stop_training", "test": "stop_evaluating", "predict": "stop_predicting"}
 
 
-class Pass:
-    """Steps are dispatched ahead of their logs, unless a callback needs each step finished."""
+class _Dispatched(NamedTuple):
+    step: int
+    rows: int
+    result: Result
+    reported: bool  # to the callbacks
 
-    def __init__(self, model: keras.Model, mode: Mode, runner: Runner, dispatch: Dispatch) -> None:
+
+class Pass:
+    """Steps are dispatched ahead of their logs, unless a callback needs each step finished.
+
+    `after_step` gets the number of steps done, once the callbacks have seen the last of them.
+    """
+
+    def __init__(
+        self,
+        model: keras.Model,
+        mode: Mode,
+        runner: Runner,
+        dispatch: Dispatch,
+        after_step: Callable[[int], None] | None = None,
+    ) -> None:
+        tuning = current_tuning()
         self._model = model
         self._mode = mode
-        self._engine, self._program = runner
+        self._engine = runner.engine
+        self._after_step = after_step
         self._begin_hooks = dispatch.batch_hooks(mode, "begin")
         self._end_hooks = dispatch.batch_hooks(mode, "end")
-        self._in_flight = current_tuning().steps_in_flight if dispatch.logs_may_lag(mode) else 0
-        self._last: Result | None = None
+        lags = dispatch.logs_may_lag(mode) and not after_step
+        self._in_flight = tuning.steps_in_flight if lags else 0
+        self._only_shown = dispatch.logs_are_only_shown(mode) and mode != "predict"
+        self._next_glance = 0.0
+        own_step = overrides(model, f"{mode}_step")
+        fuse = lags and dispatch.steps_may_fuse(mode) and mode != "predict" and not own_step
+        self._fuse = fuse and tuning.fused_steps
+        self._pacer = runner.pacer
+        self._last: _Dispatched | None = None
         self.steps = 0
         self.outputs: list[Any] = []
 
-    def run(
-        self,
-        batches: Iterator[Batch],
-        first_step: int = 0,
-        after_step: Callable[[int], None] | None = None,
-    ) -> None:
-        """`after_step` gets the number of steps done, once the callbacks have seen the last."""
-        pending: deque[tuple[int, int, Result]] = deque()
-        in_flight = 0 if after_step else self._in_flight
-        fetches = bool(self._end_hooks) or self._mode == "predict"
+    def run(self, parcels: Iterator[list[Batch]], first_step: int = 0) -> None:
+        pending: deque[_Dispatched] = deque()
         self.steps = first_step
-        for batch in batches:
-            for hook in self._begin_hooks:
-                hook(self.steps, {})
-            result = self._program(batch)
-            if fetches:
-                self._engine.start_fetch(result)
-            pending.append((self.steps, batch.rows, result))
-            self.steps += 1
-            if len(pending) > in_flight:
-                self._finish(*pending.popleft())
-            if after_step:
-                after_step(self.steps)
+        for batches in self._pacer.calls(parcels, self._fuse):
+            for step in range(self.steps, self.steps + len(batches)):
+                for hook in self._begin_hooks:
+                    hook(step, {})
+            for result in self._pacer.run(batches):
+                reported = self._wants_report()
+                if reported:
+                    self._engine.start_fetch(result)
+                pending.append(_Dispatched(self.steps, batches[0].rows, result, reported))
+                self.steps += 1
+            while len(pending) > self._in_flight:
+                self._finish(pending.popleft())
+            if self._after_step:
+                self._after_step(self.steps)
             if getattr(self._model, STOP_FLAGS[self._mode]):
                 break
         while pending:
-            self._finish(*pending.popleft())
+            self._finish(pending.popleft())
+        if self._last and not self._last.reported:  # the bar learns the number of steps from it
+            self._finish(self._last._replace(reported=True))
 
     def logs(self) -> dict[str, Any]:
         """The metrics over the whole pass."""
         if self._last is None:
             return pythonify_logs(self._model.get_metrics_result())
-        logs = self._engine.fetch(self._last).shared
+        logs = self._engine.fetch(self._last.result).shared
         if overrides(self._model, f"{self._mode}_step") or not self._in_flight:
             logs = final_logs(self._model, logs)
         return pythonify_logs(logs)
 
-    def _finish(self, step: int, rows: int, result: Result) -> None:
-        self._last = result
+    def _wants_report(self) -> bool:
+        if not self._only_shown:
+            return True
+        now = time.perf_counter()
+        if now < self._next_glance or not self._end_hooks:
+            return False
+        self._next_glance = now + GLANCE_SECONDS
+        return True
+
+    def _finish(self, dispatched: _Dispatched) -> None:
+        self._last = step, rows, result, reported = dispatched
+        if not reported:
+            self._engine.wait(result)
+            return
         if self._mode == "predict":
             self.outputs.append(_predictions(self._engine, result, rows))
             logs = {"outputs": self.outputs[-1]}
-        elif self._end_hooks:
-            logs = pythonify_logs(self._engine.fetch(result).shared)
         else:
-            self._engine.wait(result)
+            logs = pythonify_logs(self._engine.fetch(result).shared)
         for hook in self._end_hooks:
             hook(step, logs)
 

@@ -199,8 +199,8 @@ class Trainer:
         setattr(self.model, STOP_FLAGS[mode], False)
         source.start_at(Order(), 0)
         steps = Pass(self.model, mode, runner, dispatch)
-        with Feeder(source, runner.engine) as feeder, feeder.epoch(0) as batches:
-            steps.run(batches)
+        with Feeder(source, runner.engine) as feeder, feeder.epoch(0) as parcels:
+            steps.run(parcels)
         return steps
 
     def _dispatch(self, callbacks: Any, verbose: int | str, source: Source) -> Dispatch:

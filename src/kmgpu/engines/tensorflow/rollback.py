@@ -5,23 +5,29 @@ from collections.abc import Hashable
 import keras
 import tensorflow as tf
 
-from kmgpu.engines.protocol import Batch, Program, Result
+from kmgpu.engines.protocol import Batch, Result
+from kmgpu.engines.tensorflow.looping import present
+from kmgpu.engines.tensorflow.traces import Traces
 
 
 class Rollback:
     """A model's own step assigns as it goes, so its largest batch yet runs with a host copy."""
 
-    def __init__(self, program: Program, model: keras.Model) -> None:
+    def __init__(self, program: Traces, model: keras.Model) -> None:
         self._program = program
         self._model = model
         self._proven: set[Hashable] = set()
         self._largest = 0
 
+    def run_several(self, batches: list[Batch]) -> list[Result]:
+        if batches[0].signature in self._proven:
+            return self._program.run_several(batches)
+        return [self(batch) for batch in batches]
+
     def __call__(self, batch: Batch) -> Result:
         if batch.signature in self._proven:
             return self._program(batch)
-        tensors = [leaf for leaf in tf.nest.flatten(batch.data) if leaf is not None]
-        size = sum(tensor.shape.num_elements() for tensor in tensors)
+        size = sum(tensor.shape.num_elements() for tensor in present(batch.data))
         variables = [*self._model.variables, *getattr(self._model.optimizer, "variables", ())]
         saved = [(v, v.numpy()) for v in variables] if size > self._largest else []
         try:

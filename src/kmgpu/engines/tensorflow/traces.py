@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable
 import tensorflow as tf
 
 from kmgpu.engines.protocol import Batch, Tree
+from kmgpu.engines.tensorflow.looping import Loop, present
 
 
 class Traces:
@@ -20,9 +21,20 @@ class Traces:
         self._jit_compile = jit_compile
         self._by_signature: dict[Hashable, Callable] = {}
         self._by_family: dict[Hashable, tuple[list[tf.TensorSpec], Callable]] = {}
+        self._loops: dict[Hashable, Loop] = {}
+
+    def run_several(self, batches: list[Batch]) -> list[Tree]:
+        signature = batches[0].signature
+        if signature not in self._by_signature:
+            return [self(batch) for batch in batches]
+        steps = [present(batch.data) for batch in batches]
+        with tf.device(self._device):
+            if signature not in self._loops:
+                self._loops[signature] = Loop(self._by_signature[signature], steps[0])
+            return self._loops[signature](steps)
 
     def __call__(self, batch: Batch) -> Tree:
-        tensors = [leaf for leaf in tf.nest.flatten(batch.data) if leaf is not None]
+        tensors = present(batch.data)
         graph = self._by_signature.get(batch.signature)
         with tf.device(self._device):
             if graph is None:
@@ -43,8 +55,8 @@ class Traces:
             ]
             if specs == known:
                 return graph
-        present = tf.nest.map_structure(lambda leaf: leaf is not None, batch.data)
-        call = functools.partial(_call_with_tree, self._function, batch.rows, present)
+        filled = tf.nest.map_structure(lambda leaf: leaf is not None, batch.data)
+        call = functools.partial(_call_with_tree, self._function, batch.rows, filled)
         graph = tf.function(
             lambda *tensors: call(tensors), jit_compile=self._jit_compile, autograph=False
         ).get_concrete_function(*specs)
@@ -52,7 +64,7 @@ class Traces:
         return graph
 
 
-def _call_with_tree(function: Callable, rows: int, present: Tree, tensors: tuple) -> Tree:
+def _call_with_tree(function: Callable, rows: int, filled: Tree, tensors: tuple) -> Tree:
     remaining = iter(tensors)
-    data = tf.nest.map_structure(lambda there: next(remaining) if there else None, present)
+    data = tf.nest.map_structure(lambda there: next(remaining) if there else None, filled)
     return function(rows, data)

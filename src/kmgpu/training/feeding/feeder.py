@@ -52,7 +52,8 @@ class Feeder:
         self._cleanup.close()
 
     @contextlib.contextmanager
-    def epoch(self, epoch: int, skip: int = 0) -> Iterator[Iterator[Batch]]:
+    def epoch(self, epoch: int, skip: int = 0) -> Iterator[Iterator[list[Batch]]]:
+        """The epoch's parcels, each a list of batches with one signature."""
         with contextlib.ExitStack() as stack:
             if self._last_epoch is not None:
                 if self._across_epochs is None:
@@ -66,7 +67,7 @@ class Feeder:
                 stream = stack.enter_context(self._source.epoch(epoch, skip))
                 jobs = itertools.repeat(functools.partial(self._read, stream))
                 parcels = stack.enter_context(self._prefetch(jobs))
-            yield itertools.chain.from_iterable(itertools.takewhile(bool, parcels))
+            yield itertools.takewhile(bool, parcels)
 
     def _read(self, stream: Iterator[HostBatch]) -> list[Batch]:
         return [batch.place(self._engine) for batch in itertools.islice(stream, 1)]

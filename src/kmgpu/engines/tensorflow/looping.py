@@ -1,0 +1,54 @@
+"""Several steps in one call, since a call costs more than a small step."""
+
+from collections.abc import Callable
+
+import tensorflow as tf
+
+from kmgpu.engines.protocol import Tree
+
+
+class Loop:
+    """Calls the very graph of a single step in a `tf.while_loop`, so the arithmetic is the same."""
+
+    def __init__(self, step: Callable, example: list[tf.Tensor]) -> None:
+        self._step = step
+        self._outputs = step.structured_outputs  # type: ignore[attr-defined]
+        self._devices = [tensor.device for tensor in example]
+        stacked = [tf.TensorSpec([None, *tensor.shape], tensor.dtype) for tensor in example]
+        self._graph = tf.function(self._run, autograph=False).get_concrete_function(*stacked)
+
+    def __call__(self, steps: list[list[tf.Tensor]]) -> list[Tree]:
+        """Each step's result, in NumPy."""
+        stacks = []
+        for device, column in zip(self._devices, zip(*steps, strict=True), strict=True):
+            with tf.device(device):
+                stacks.append(tf.stack(column))
+        columns = [column.numpy() for column in self._graph(*stacks)]
+        leaves = tf.nest.flatten(self._outputs)
+        return [
+            tf.nest.pack_sequence_as(
+                self._outputs, [None if leaf is None else next(values) for leaf in leaves]
+            )
+            for values in map(iter, zip(*columns, strict=True))
+        ]
+
+    def _run(self, *stacks: tf.Tensor) -> list[tf.Tensor]:
+        count = tf.shape(stacks[0])[0]
+
+        def body(index: tf.Tensor, columns: list[tf.TensorArray]) -> tuple:
+            inputs = []
+            for device, stack in zip(self._devices, stacks, strict=True):
+                with tf.device(device):
+                    inputs.append(stack[index])
+            outputs = zip(columns, present(self._step(*inputs)), strict=True)
+            return index + 1, [column.write(index, output) for column, output in outputs]
+
+        empty = [tf.TensorArray(output.dtype, count) for output in present(self._outputs)]
+        _, columns = tf.while_loop(
+            lambda index, _: index < count, body, (0, empty), parallel_iterations=1
+        )
+        return [column.stack() for column in columns]
+
+
+def present(tree: Tree) -> list[tf.Tensor]:
+    return [leaf for leaf in tf.nest.flatten(tree) if leaf is not None]
