@@ -199,9 +199,13 @@ def all_layers(model: keras.Layer) -> list[keras.Layer]:
     return model._flatten_layers()
 
 
+def own_trainable_weights(layer: keras.Layer) -> list[keras.Variable]:
+    return list(layer._trainable_variables)
+
+
 def autocast_weights(layer: keras.Layer) -> list[keras.Variable]:
     """The layer's own trainable weights that it reads in its compute type."""
-    return [weight for weight in layer._trainable_variables if weight._autocast]
+    return [weight for weight in own_trainable_weights(layer) if weight._autocast]
 
 
 def reduction_axes(batch_norm: keras.layers.BatchNormalization) -> tuple[int, ...]:

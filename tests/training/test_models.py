@@ -268,6 +268,23 @@ def test_embedding_rows_that_repeat_across_devices(optimizer):
     assert_exact(lambda: tagger(optimizer=optimizer), data)
 
 
+def test_look_ups_that_all_rows_share_under_an_optimizer_that_squares_them():
+    class Embedder(keras.Layer):
+        def build(self, shape):
+            self.positions, self.words = layers.Embedding(LENGTH, 4), layers.Embedding(99, 4)
+            self.bias = self.add_weight(shape=(3, 4))
+
+        def call(self, x):
+            placed = self.positions(ops.arange(LENGTH)) + ops.take(self.bias, [0, 1, 2] * 2, axis=0)
+            return self.words(x) * self.words(ops.array([98])) * 20 + placed
+
+    def build():
+        model = keras.Sequential([keras.Input((LENGTH,)), Embedder(), layers.Dense(3, "softmax")])
+        return compiled(model, "sparse_categorical_crossentropy", optimizer="adam")
+
+    assert_exact(build, tokens(8))
+
+
 def test_every_built_in_optimizer():
     kinds = [
         kind

@@ -6,6 +6,7 @@ from keras import ops
 
 from kmgpu.engines.protocol import Tensor
 from kmgpu.keras_hooks import all_layers, autocast_weights
+from kmgpu.training.splitting.slices import is_sparse
 
 _LARGEST = float(np.finfo("float16").max)
 
@@ -23,7 +24,7 @@ def with_float16_overflow(model: keras.Model, gradients: list[Tensor]) -> list[T
     }
     return [
         ops.where(ops.abs(gradient) > _LARGEST, gradient * np.inf, gradient)
-        if id(weight) in narrow and gradient is not None and not hasattr(gradient, "dense_shape")
+        if id(weight) in narrow and gradient is not None and not is_sparse(gradient)
         else gradient
         for weight, gradient in zip(model.trainable_variables, gradients, strict=True)
     ]

@@ -20,6 +20,8 @@ class Plan:
     row_entries: dict[CallKey, list[int]] = field(default_factory=dict)
     # Random draws that all rows share, so that the replicas must share them too.
     shared_draws: frozenset[DrawKey] = frozenset()
+    # Positions of the trainable weights in which every replica makes the same look-ups.
+    shared_lookups: frozenset[int] = frozenset()
     # Layers not known to treat rows independently.
     suspects: tuple[keras.Layer, ...] = ()
 

@@ -1,5 +1,7 @@
 """Finds a plan under which the split step equals the one-device step, or says why none does."""
 
+from dataclasses import replace
+
 import keras
 
 from kmgpu.engines.protocol import Engine, Mode
@@ -27,7 +29,7 @@ def checked_plan(trial: Trial) -> Plan:
         if wider.whole != plan.whole:
             plan = wider
         elif verdict.exact:
-            return plan
+            return replace(plan, shared_lookups=verdict.shared_lookups)
         else:
             raise SplitError(_explain(trial, verdict.culprit)) from verdict.error
 

@@ -18,6 +18,7 @@ from kmgpu.training.splitting.plan import Plan
 from kmgpu.training.splitting.replica import Replica
 from kmgpu.training.splitting.rows import Rows
 from kmgpu.training.splitting.scope import ReplicaScope
+from kmgpu.training.splitting.slices import slice_counts, summed
 
 
 @dataclass(kw_only=True)
@@ -43,6 +44,7 @@ class SplitStep:
         self._by_id = {id(variable): variable for variable in [*self._weights, *others]}
         self.variables = list(self._by_id.values())
         self.last_replica: Replica | None = None  # for those who study the trace
+        self.slice_counts: dict[int, int] = {}
         self.writers: list[tuple[keras.Layer, keras.Variable]] = []
 
     def on_replica(
@@ -52,7 +54,8 @@ class SplitStep:
             return collectives.fuse(self._predict, values, shard, rows)
         outcome = collectives.fuse(self._local_outcome, values, shard, rows)
         # The exchange. Unscaling, clipping and the overflow decision come after it, in `commit`.
-        return outcome._replace(sums=collectives.sum(outcome.sums)), None
+        shared = self.plan.shared_lookups if self.plan else frozenset()
+        return outcome._replace(sums=summed(collectives, outcome.sums, shared)), None
 
     def commit(self, outcome: Outcome, rows: int, apply_gradients: Callable) -> Tree:
         self.last_replica, self.writers = None, []
@@ -130,6 +133,7 @@ class SplitStep:
         else:
             gradients, (outcome, for_metrics) = [], objective([])[1]
         assert outcome.sums is not None
+        self.slice_counts = slice_counts(gradients)
         increments = []
         if for_metrics is not None:
             increments = metrics.increments(model, Rows(collectives, rows), for_metrics)

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import keras
 
 from kmgpu.engines.protocol import Collectives, Engine, Mode, Tensor, Tree
-from kmgpu.keras_hooks import is_seed_state
+from kmgpu.keras_hooks import all_layers, is_seed_state, own_trainable_weights
 from kmgpu.training.feeding.batches import HostBatch
+from kmgpu.training.layout import Layout
 from kmgpu.training.splitting import comparison
 from kmgpu.training.splitting.losses import output_trackers
 from kmgpu.training.splitting.plan import CallKey, Plan
@@ -26,6 +27,7 @@ class Verdict(NamedTuple):
     exact: bool  # in the loss, the gradients, the state and the predictions
     culprit: keras.Layer | None  # whose code raised, or made the first tensor that differs
     error: Exception | None = None
+    shared_lookups: frozenset[int] = frozenset()
 
 
 class Trial:
@@ -74,13 +76,32 @@ class Trial:
             return comparison.differs(*sides, self._rounding)
 
         exact = not any(differs("results", key) for key in expected["results"])
+        shared, mixed = self._lookups(step)
         for key, maker in self._makers.items():
             ours, theirs = actual["tensors"].get(key), expected["tensors"].get(key)
             # Rows on another axis are not gathered. That is harmless if the results are exact.
             comparable = ours and theirs and (not exact or _shapes(ours) == _shapes(theirs))
             if comparable and differs("tensors", key):
-                return Verdict(exact, maker)
-        return Verdict(exact, None)
+                return Verdict(exact, maker, shared_lookups=shared)
+        return Verdict(exact, mixed, shared_lookups=shared)
+
+    def _lookups(self, step: SplitStep) -> tuple[frozenset[int], keras.Layer | None]:
+        """The weights whose look-ups all replicas share, and a layer with only some shared."""
+        layout, whole = Layout(self._batch.rows, self.replicas), self._step.slice_counts
+        counts = {i: count for i, count in step.slice_counts.items() if i in whole}
+        shared = frozenset(i for i, count in counts.items() if count == whole[i])
+        mixed = {
+            id(self.model.trainable_variables[i])
+            for i, count in counts.items()
+            if i not in shared and count * layout.rows != whole[i] * layout.width
+        }
+        owners = [
+            layer
+            for layer in all_layers(self.model)
+            if mixed.intersection(map(id, own_trainable_weights(layer)))
+            and id(layer) not in (step.plan or self.first_plan).whole
+        ]
+        return shared, next(iter(owners), None)
 
     @functools.cached_property
     def _reference(self) -> tuple[Tree, Tree]:
