@@ -11,7 +11,7 @@ from kmgpu.report.comparisons import Comparison, Entry
 
 _PANEL_INCHES = 3.2
 _MAX_LABEL_CHARACTERS = 34
-_MAX_TITLE_CHARACTERS = 46
+_MAX_TITLE_CHARACTERS = 54
 
 
 def steps_chart(comparisons: Sequence[Comparison]) -> str | None:
@@ -47,7 +47,8 @@ def _draw_panel(axes: Axes, comparison: Comparison) -> None:
             color=svg.colour_of(entry.row.implementation),
             label=f"{wording.shortened(entry.label, _MAX_LABEL_CHARACTERS)}, {run}",
         )
-    axes.set_title(wording.shortened(comparison.workload, _MAX_TITLE_CHARACTERS), weight="bold")
+    title = wording.shortened(comparison.workload, _MAX_TITLE_CHARACTERS)
+    axes.set_title(title, weight="bold", size=9.5)
     axes.set(xscale="log", yscale="log", xlabel=f"step, {comparison.hardware}", ylabel="seconds")
     for axis in axes.xaxis, axes.yaxis:
         axis.set_major_formatter(StrMethodFormatter("{x:g}"))
