@@ -102,8 +102,9 @@ def test_running_out_of_memory_is_explained_and_keeps_the_weights(devices):
 
         def call(self, x):
             size = 2**24 if (x.shape[0] or 0) > 8 else 2
-            square = keras.ops.broadcast_to(keras.ops.stop_gradient(keras.ops.sum(x)), (size, size))
-            return x + 1e-9 * keras.ops.sort(square, axis=0)[0, 0]
+            line = keras.ops.sin(keras.ops.arange(size, dtype="float32") * x[0, 0])
+            square = keras.ops.stop_gradient(line[:, None] * line[None, :])
+            return x + 1e-9 * keras.ops.sum(keras.ops.sort(square, axis=0)[0])
 
         def compute_output_shape(self, shape):
             return shape
