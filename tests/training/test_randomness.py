@@ -140,7 +140,7 @@ def test_draws_that_rows_share_are_those_of_one_device():
     def build():
         scalar = Noise(lambda x, seeds: keras.random.normal((), seed=seeds))
         like_a_weight = Noise(lambda x, seeds: x @ keras.random.normal((6, 6), 0, 0.1, seed=seeds))
-        return mlp(scalar, like_a_weight, layers.Dropout(0.5, noise_shape=(1, 6)))
+        return mlp(scalar, like_a_weight, layers.Dropout(0.5, noise_shape=(1, None)))
 
     # Shards of 3 rows and of 1: both divide the draws' shapes.
     assert_exact(build, regression(10))

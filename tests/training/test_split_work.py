@@ -22,7 +22,8 @@ def compiled_step(model, data):
     """The step that `fit` ran, and a batch as it was given one."""
     trainer, sample = kmgpu.Trainer(model, DEVICES), first_batch(data, ROWS)
     trainer.fit(**data, batch_size=ROWS, verbose=0)
-    engine, program = trainer._programs.runner("train", sample)
+    runner = trainer._programs.runner("train", sample)
+    engine, program = runner.engine, runner.program
     (step,) = (program._compiled if BACKEND == "jax" else program._by_signature).values()
     return step, sample.place(engine)
 

@@ -49,7 +49,7 @@ class Draw:
     def may_span(self, rows: int) -> bool:
         """Whether the shape of the random numbers could have an axis of rows."""
         lengths = self._lengths()
-        return any(not isinstance(length, int) or length % rows == 0 for length in lengths)
+        return any(not isinstance(n, int | np.integer) or n % rows == 0 for n in lengths)
 
     def _lengths(self) -> list[Any]:
         given = self._arguments
@@ -62,6 +62,9 @@ class Draw:
             return list(given["inputs"].shape)
         if ops.is_tensor(shape) or isinstance(shape, int):
             return [shape]
+        if self._name == "dropout":  # None stands for the input's own length
+            pairs = zip(shape, given["inputs"].shape, strict=False)
+            return [own if length is None else length for length, own in pairs]
         return list(shape)
 
     def stand_in(self, drawn: Tensor, quantile: Tensor = _QUANTILE) -> Tensor:

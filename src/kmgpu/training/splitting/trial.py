@@ -21,6 +21,8 @@ from kmgpu.training.splitting.step import SplitStep
 from kmgpu.training.splitting.survey import survey
 
 _FEW_ROWS = 5
+# Few sizes in a model are multiples of it, so it is used wherever a device is known to hold it.
+_ENOUGH_ROWS = 11
 
 
 class Verdict(NamedTuple):
@@ -155,9 +157,10 @@ def _observations(
 def _few_rows(sample: HostBatch, replicas: int) -> int:
     """A prime, so that the shards are uneven, and no other axis is mistaken for the rows."""
     axes = [n for a in keras.tree.flatten(sample.arrays) if a is not None for n in a.shape[1:]]
-    least = max(replicas + 1, min(_FEW_ROWS, sample.rows))
+    width = Layout(sample.rows, replicas).width
+    least = max(replicas + 1, min(_FEW_ROWS, sample.rows), min(_ENOUGH_ROWS, width))
     primes = (n for n in itertools.count(least) if all(n % d for d in range(2, n)))
-    return next(n for n in primes if n not in axes)
+    return next(n for n in primes if all(axis % n for axis in axes if axis))
 
 
 def _is_plain(value: Any) -> bool:
