@@ -52,7 +52,7 @@ def has_ended(pid):
 def test_the_list_shows_every_suite_and_workload():
     result = bench("--list")
     assert result.exit_code == 0
-    for text in ("feeding (gpu)", "peers (gpu)", "quick (cpu)", "resnet50:256"):
+    for text in ("feeding (gpu)", "peers (gpu)", "quick (cpu)", "resnet50:256", "correctness"):
         assert text in result.output
 
 

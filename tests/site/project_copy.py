@@ -39,7 +39,7 @@ def add_machines(results: Path) -> None:
     )
     facts = {"gpus": [{"name": "Test Card"}], "note": MARKUP}
     (results / "rig" / "machine.json").write_text(json.dumps(facts))
-    (results / "rig" / "correctness.csv").write_text("case,outcome\nshort batch,exact\n")
+    (results / "rig" / "notes.csv").write_text("case,outcome\nshort batch,exact\n")
     laptop = {
         "machine": "laptop",
         "suite": "quick",

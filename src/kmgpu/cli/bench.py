@@ -1,5 +1,6 @@
 """`kmgpu bench`."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -8,6 +9,8 @@ from rich.console import Console
 
 from kmgpu.bench.command import Options, list_suites, run_benchmarks
 from kmgpu.bench.errors import BenchError
+from kmgpu.correctness.record import SUITE as CORRECTNESS
+from kmgpu.correctness.suite import DESCRIPTION, run_correctness
 from kmgpu.results import ResultsError
 
 
@@ -35,7 +38,7 @@ def bench(
     ] = None,
     only: Annotated[
         list[str] | None,
-        typer.Option(metavar="MODEL[:BATCH]", help="Only this workload. May be repeated."),
+        typer.Option(metavar="MODEL[:BATCH]", help="Only this workload or case. May be repeated."),
     ] = None,
     again: Annotated[
         bool, typer.Option("--again", help="Also measure workloads that are up to date.")
@@ -59,8 +62,8 @@ def bench(
     )
     try:
         if list_only:
-            list_suites(options.suites, console)
-        elif not run_benchmarks(options, console):
+            _list(options, console)
+        elif not _run(options, console):
             raise typer.Exit(1)
     except (BenchError, ResultsError) as error:
         typer.echo(f"Error: {error}", err=True)
@@ -68,3 +71,21 @@ def bench(
     except KeyboardInterrupt:
         typer.echo("Interrupted. Finished rows are saved; run it again to resume.", err=True)
         raise typer.Exit(130) from None
+
+
+def _list(options: Options, console: Console) -> None:
+    timed = [name for name in options.suites if name != CORRECTNESS]
+    if timed or not options.suites:
+        list_suites(timed, console)
+    if CORRECTNESS in options.suites or not options.suites:
+        console.print(f"{CORRECTNESS} (cpu): {DESCRIPTION}", style="bold")
+
+
+def _run(options: Options, console: Console) -> bool:
+    if CORRECTNESS not in options.suites:
+        return run_benchmarks(options, console)
+    timed = [name for name in options.suites if name != CORRECTNESS]
+    if timed and options.only:
+        raise BenchError(f"--only names cases of {CORRECTNESS} or workloads: run them separately")
+    measured = not timed or run_benchmarks(replace(options, suites=timed), console)
+    return run_correctness(options, console) and measured

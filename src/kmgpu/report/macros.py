@@ -10,9 +10,11 @@ from urllib.parse import quote
 from mkdocs.exceptions import PluginError
 from mkdocs.utils import get_relative_url
 
+from kmgpu.correctness import record
 from kmgpu.report import figures, wording
 from kmgpu.report.machine_facts import machine_facts
 from kmgpu.report.measurements import Measurements
+from kmgpu.report.outcomes_table import outcomes_figure
 from kmgpu.results import ResultsError, machines_with, suite_path
 
 _RESULTS_FOLDER = Path("benchmarks", "results")
@@ -58,6 +60,13 @@ class _Macros:
                     parts += [f"### Suite `{suite}`", *self._all_figures(machine, suite)]
         return "\n\n".join(parts)
 
+    def correctness_tables(self) -> str:
+        tables = []
+        for machine in machines_with(self._folder, record.SUITE):
+            path = suite_path(self._folder, machine, record.SUITE)
+            tables.append(outcomes_figure(machine, record.read_findings(path), self._url(path)))
+        return "\n".join(tables)
+
     def _all_figures(self, machine: str, suite: str) -> Sequence[str]:
         measurements = self._read(machine, suite)
         if not measurements.comparisons:
@@ -72,7 +81,10 @@ class _Macros:
         return Measurements.read(suite_path(self._folder, machine, suite))
 
     def _link(self, measurements: Measurements) -> str:
-        file = measurements.path.relative_to(self._env.project_dir)
+        return self._url(measurements.path)
+
+    def _url(self, path: Path) -> str:
+        file = path.relative_to(self._env.project_dir)
         self.linked_files.add(file)
         return get_relative_url(quote(file.as_posix()), self._env.page.url)
 
@@ -85,6 +97,7 @@ def define_env(env: Any) -> None:
         macros.steps_chart,
         macros.share_of_no_feeding,
         macros.every_machine,
+        macros.correctness_tables,
     ):
         env.macro(_deferring_errors(macro, macros.errors))
 

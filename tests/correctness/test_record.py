@@ -1,0 +1,35 @@
+"""The format of correctness.csv."""
+
+import math
+
+import pytest
+
+from kmgpu.correctness.record import Finding, read_findings, write_findings
+from kmgpu.results import ResultsError
+
+CASE = {"case": "plain", "summary": "An MLP, plain", "implementation": "kmgpu", "backend": "jax"}
+FINDINGS = [
+    Finding(**CASE, outcome="differs", error=math.inf, differs_in="weights"),
+    Finding(**CASE, outcome="raises", detail='ValueError: "8", not 2'),
+]
+
+
+def test_findings_come_back_as_they_were_written(tmp_path):
+    write_findings(tmp_path / "correctness.csv", FINDINGS)
+    assert read_findings(tmp_path / "correctness.csv") == FINDINGS
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ("\n1,", "\n2,", "line 2: format_version"),
+        ("raises", "fails", "line 3: outcome"),
+        ("inf", "large", "line 2: .*'large'"),
+        ("backend", "engine", "line 2: backend is missing"),
+    ],
+)
+def test_a_malformed_file_names_its_line(tmp_path, old, new, cause):
+    write_findings(path := tmp_path / "correctness.csv", FINDINGS)
+    path.write_text(path.read_text().replace(old, new))
+    with pytest.raises(ResultsError, match=cause):
+        read_findings(path)
