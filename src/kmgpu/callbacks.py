@@ -1,6 +1,7 @@
 """Callbacks that work in `Trainer.fit` and in stock `fit`."""
 
 import time
+import warnings
 from typing import Any, NamedTuple
 
 import keras
@@ -21,6 +22,7 @@ class SamplesPerSec(keras.callbacks.Callback):
     Samples are counted by the model's own loss tracker, so a short batch counts at its real size.
     Reading that count waits for the device, so the clock is right although steps are dispatched
     ahead; it is read only at the ends of a timed stretch. Validation is not timed.
+    List it before any callback that calls `evaluate`, which resets the count.
 
     Warm-up is left out: in the first epoch, the first `warmup_steps` steps and the last one, which
     is compiled again if it is short. A first epoch with no other steps logs NaN.
@@ -77,6 +79,12 @@ class SamplesPerSec(keras.callbacks.Callback):
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         end = self._end or self._mark()
+        if not end.samples:
+            warnings.warn(
+                "SamplesPerSec counted no samples. A custom train_step must update the metric "
+                "model.metrics[0] with sample_weight=<the rows in the batch>.",
+                stacklevel=2,
+            )
         start = self._start or end
         samples, seconds = end.samples - start.samples, end.seconds - start.seconds
         self.samples += samples

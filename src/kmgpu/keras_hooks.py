@@ -6,7 +6,7 @@ tests/training/test_keras_hooks.py fails when Keras changes one of these.
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import keras
@@ -206,6 +206,21 @@ def own_trainable_weights(layer: keras.Layer) -> list[keras.Variable]:
 def autocast_weights(layer: keras.Layer) -> list[keras.Variable]:
     """The layer's own trainable weights that it reads in its compute type."""
     return [weight for weight in own_trainable_weights(layer) if weight._autocast]
+
+
+def all_optimizers(model: keras.Model) -> list[keras.Optimizer]:
+    """The compiled optimizer, and those that a custom step keeps as attributes, as a GAN does."""
+    found = [getattr(model, "optimizer", None)]
+    for layer in all_layers(model):
+        for value in vars(layer).values():
+            values = value.values() if isinstance(value, Mapping) else value
+            found += values if isinstance(value, Mapping | list | tuple) else [value]
+    return list({id(x): x for x in found if isinstance(x, keras.Optimizer)}.values())
+
+
+def optimized_variables(optimizer: keras.Optimizer) -> list[keras.Variable]:
+    """What the optimizer was built for."""
+    return optimizer._trainable_variables
 
 
 def reduction_axes(batch_norm: keras.layers.BatchNormalization) -> tuple[int, ...]:

@@ -13,7 +13,7 @@ from keras import callbacks
 import kmgpu
 from kmgpu.correctness.parts import mlp, regression
 from kmgpu.training import backup_file
-from tests.training.support import assert_close, seeded
+from tests.training.support import assert_close, seeded, tensorflow_only
 
 pytestmark = pytest.mark.keras
 
@@ -198,3 +198,49 @@ def test_the_file_keeps_bfloat16_and_scalars(tmp_path):
     assert header["best"] == np.inf
     for ours, theirs in zip(read, arrays, strict=True):
         np.testing.assert_array_equal(ours, theirs, strict=True)
+
+
+@tensorflow_only  # on JAX a step's state has room for one optimizer
+def test_an_optimizer_that_a_custom_step_keeps_is_resumed(tmp_path):
+    import tensorflow as tf
+
+    class Own(keras.Sequential):
+        def train_step(self, data):
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_mean(tf.square(self(data[0]) - data[1]))
+            weights = self.trainable_weights
+            self.optimizers["own"].apply(tape.gradient(loss, weights), weights)
+            return {"error": loss}
+
+    def run(*extra):
+        model = seeded(lambda: Own([keras.Input((4,)), keras.layers.Dense(1)]))
+        model.compile()
+        model.optimizers = {"own": keras.optimizers.Adam(0.05)}
+        listed = [callbacks.BackupAndRestore(tmp_path), *extra]
+        kmgpu.Trainer(model, 1).fit(X, Y, 8, epochs=2, callbacks=listed, verbose=0)
+        return model.get_weights()
+
+    expected = run()
+    with pytest.raises(Crash):
+        run(CrashAtStep(6))
+    assert_close(run(), expected, 0)
+
+
+def test_a_subclass_keeps_its_hooks(tmp_path):
+    uploaded = []
+
+    class Uploading(callbacks.BackupAndRestore):
+        def on_epoch_end(self, epoch, logs=None):
+            super().on_epoch_end(epoch, logs)
+            uploaded.append(epoch)
+
+    def run(*extra):
+        model, listed = seeded(build), [Uploading(tmp_path / "backup"), *extra]
+        kmgpu.Trainer(model, 1).fit(X, Y, 8, epochs=2, callbacks=listed, verbose=0)
+        return model.get_weights()
+
+    expected = run()
+    with pytest.raises(Crash):
+        run(CrashAtStep(6))
+    assert_close(run(), expected, 0)
+    assert uploaded == [0, 1, 0, 1]

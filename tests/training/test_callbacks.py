@@ -174,3 +174,19 @@ numpy.savez("weights.npz", *model.get_weights())
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
     model.fit(X, Y, **FIT)
     assert_close(list(np.load(tmp_path / "weights.npz").values()), model.get_weights())
+
+
+def test_a_callback_may_compile_the_model_again():
+    def compile_again(model):
+        model.compile(keras.optimizers.SGD(0.5), "mae")
+
+    (plain, _), (model, trainer) = both()
+    switch = callbacks.LambdaCallback(
+        on_epoch_begin=lambda epoch, _: epoch and compile_again(model)
+    )
+    history = trainer.fit(X, Y, epochs=2, validation_data=(X, Y), callbacks=[switch], **FIT)
+    plain.fit(X, Y, **FIT)
+    compile_again(plain)
+    expected = plain.fit(X, Y, validation_data=(X, Y), **FIT)
+    assert_close(model.get_weights(), plain.get_weights())
+    assert_close(history.history["val_loss"][1], expected.history["val_loss"][0])

@@ -60,6 +60,7 @@ def test_gpus_are_the_default_and_never_fall_back_on_the_cpu():
         ({"batch_size": 0}, "batch_size must be"),
         ({"validation_split": 0.99}, "leaves no rows"),
         ({"validation_data": (X, Y[:9])}, "x has 16, y has 9"),
+        ({"x": (batch for batch in [(X, Y)]), "y": None, "validation_split": 0.5}, "needs arrays"),
         ({"validation_freq": 0}, "validation_freq"),
         ({"sample_weight": np.ones(16), "class_weight": {0: 2}}, "not both"),
     ],
@@ -139,3 +140,10 @@ print(kmgpu.Trainer(mlp(), ["cpu:2", "cpu:1"]).fit(**regression(), verbose=0).ep
     environment = {**os.environ, "KERAS_BACKEND": BACKEND}
     run = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True)
     assert run.stdout.strip() == b"[0]", run.stderr.decode()
+
+
+def test_xla_and_an_unbuilt_model_on_a_device_other_than_the_first():
+    model = keras.Sequential([keras.layers.Dense(1)])
+    model.compile("sgd", "mse", jit_compile=True)
+    losses = kmgpu.Trainer(model, ["cpu:1"]).fit(X, Y, epochs=2, verbose=0).history["loss"]
+    assert losses[1] < losses[0]

@@ -1,6 +1,8 @@
 """Interruptions leave a whole step, no thread, and a Trainer that works."""
 
 import signal
+import subprocess
+import sys
 import threading
 
 import keras
@@ -117,3 +119,34 @@ def test_running_out_of_memory_is_explained_and_keeps_the_weights(devices):
         trainer.fit(X, Y, 32, **FIT)
     assert_close(state(model), before, 0)
     assert np.isfinite(trainer.fit(X, Y, 8, **FIT).history["loss"][0])
+
+
+def test_ctrl_c_while_the_optimizer_is_built():
+    class Interrupted(keras.optimizers.Adam):
+        def add_optimizer_variables(self, *args, **options):
+            signal.raise_signal(signal.SIGINT)
+            return super().add_optimizer_variables(*args, **options)
+
+    trainer = kmgpu.Trainer(mlp(optimizer=Interrupted()), 1)
+    with pytest.raises(KeyboardInterrupt):
+        trainer.fit(X, Y, 8, **FIT)
+    trainer.fit(X, Y, 8, **FIT)
+    assert int(trainer.model.optimizer.iterations) == 4
+
+
+def test_kill_9_leaves_no_worker_process():
+    script = """
+import os, signal, keras, numpy
+from kmgpu.training.feeding.datasets import DatasetSource
+class Ones(keras.utils.PyDataset):
+    num_batches = 100
+    def __getitem__(self, index):
+        return (numpy.ones((2, 2)),)
+dataset = Ones(workers=2, use_multiprocessing=True)
+with DatasetSource(dataset, steps=None, shuffle=False, class_weight=None).epoch(0) as batches:
+    print(next(batches).rows, flush=True)
+    os.kill(os.getpid(), signal.SIGKILL)
+"""
+    # The workers share the pipe, so it ends only when they have.
+    run = subprocess.run([sys.executable, "-c", script], stdout=subprocess.PIPE, timeout=120)
+    assert (run.returncode, run.stdout) == (-signal.SIGKILL, b"2\n")

@@ -231,3 +231,18 @@ def test_a_memory_map_is_never_read_whole(tmp_path):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert 32 * width * 4 < peak < x.nbytes / 8
+
+
+def test_a_generator_may_fill_one_buffer_and_go_on_in_another_call(pair):
+    def refilled():
+        x, y = np.empty_like(X[:4]), np.empty_like(Y[:4])
+        for start in range(0, 20, 4):
+            x[:], y[:] = X[start : start + 4], Y[start : start + 4]
+            yield x, y
+
+    plain, trainer = pair
+    generator = refilled()
+    for steps in (3, 2):
+        trainer.fit(generator, steps_per_epoch=steps, verbose=0)
+    plain.fit(X, Y, 4, shuffle=False, verbose=0)
+    assert_close(trainer.model.get_weights(), plain.get_weights())

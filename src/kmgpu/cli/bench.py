@@ -18,7 +18,7 @@ def bench(
     suites: Annotated[
         list[str] | None,
         typer.Argument(
-            help="Names of suites, or paths of suite files. Without any: the GPU suites, "
+            help="Names of suites, or paths of suite files. Without any: feeding and peers, "
             "or the quick profile if there is no GPU.",
             show_default=False,
         ),

@@ -8,7 +8,7 @@ from pathlib import Path
 import keras
 import numpy as np
 
-from kmgpu.keras_hooks import global_seed_generator
+from kmgpu.keras_hooks import all_optimizers, global_seed_generator, optimized_variables
 from kmgpu.training import backup_file
 from kmgpu.training.feeding.batches import Order, Source
 
@@ -30,6 +30,11 @@ class Position:
     epoch: int
     step: int = 0
     stopped: bool = False  # a callback has ended the training
+
+
+def replaces(callback: keras.callbacks.Callback) -> bool:
+    """A user's subclass may do more than back up, so its hooks still run."""
+    return type(callback) is keras.callbacks.BackupAndRestore
 
 
 class Backup:
@@ -61,7 +66,23 @@ class Backup:
 
     def _variables(self) -> list[keras.Variable]:
         model = self._model
-        return [*model.variables, *model.optimizer.variables, *model.metrics_variables]
+        slots = [slot for optimizer in all_optimizers(model) for slot in optimizer.variables]
+        return [*model.variables, *slots, *model.metrics_variables]
+
+    def _optimized(self) -> list[list[int]]:
+        """For each optimizer, which of the model's variables it was built for."""
+        places = {id(variable): index for index, variable in enumerate(self._model.variables)}
+        return [
+            [places[id(v)] for v in optimized_variables(optimizer) if id(v) in places]
+            for optimizer in all_optimizers(self._model)
+        ]
+
+    def _build_optimizers(self, optimized: list[list[int]]) -> None:
+        """A custom step builds its optimizers when it first runs, which is too late to restore."""
+        variables = self._model.variables
+        for optimizer, indices in zip(all_optimizers(self._model), optimized, strict=False):
+            if not optimizer.built and indices and max(indices) < len(variables):
+                optimizer.build([variables[index] for index in indices])
 
     def after_step(self, epoch: Position, steps_done: int) -> None:
         self._steps_since_saving += 1
@@ -76,6 +97,7 @@ class Backup:
             "position": asdict(position),
             "source": self._source.identity,
             "variables": len(arrays),
+            "optimizers": self._optimized(),
             "global_seed": global_seed_generator().state.numpy(),
             "callbacks": [],
         }
@@ -94,6 +116,7 @@ class Backup:
             return None
         header, arrays = backup_file.read(self._path)
         values, best_weights = arrays[: header["variables"]], arrays[header["variables"] :]
+        self._build_optimizers(header["optimizers"])
         variables = self._variables()
         if [tuple(v.shape) for v in variables] != [value.shape for value in values]:
             raise ValueError(
@@ -141,7 +164,7 @@ class Backup:
 
     def adopt_stock_backup(self) -> None:
         """Let Keras load a backup that stock `fit` left, unless there is a later one of ours."""
-        if not self._path.exists():
+        if replaces(self._request) and not self._path.exists():
             self._request.on_train_begin()
 
     def finish(self) -> None:

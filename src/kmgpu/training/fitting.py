@@ -13,14 +13,14 @@ from kmgpu.training.backup import Backup, Position
 from kmgpu.training.dispatch import Dispatch
 from kmgpu.training.feeding.batches import Order, Source
 from kmgpu.training.feeding.feeder import Feeder
-from kmgpu.training.programs import Runner
+from kmgpu.training.programs import Programs
 from kmgpu.training.steps import Pass
 
 
 @dataclass(kw_only=True)
 class Fit:
     model: keras.Model
-    runner: Runner
+    programs: Programs
     source: Source
     dispatch: Dispatch
     backup: Backup | None
@@ -41,7 +41,7 @@ class Fit:
 
         logs: dict[str, Any] = {}
         last_epoch = self.epochs - 1 if dispatch.leaves_data_alone() else None
-        with Feeder(self.source, self.runner.engine, last_epoch) as feeder:
+        with Feeder(self.source, self.programs.engine, last_epoch) as feeder:
             for epoch in range(start.epoch, self.epochs):
                 if start.stopped:
                     break
@@ -51,7 +51,7 @@ class Fit:
                     break
         if isinstance(model.optimizer, keras.Optimizer) and self.epochs > 0:
             model.optimizer.finalize_variable_values(model.trainable_weights)
-        self.runner.engine.release()
+        self.programs.engine.release()
         dispatch.call("on_train_end", logs)
         if backup:
             backup.finish()
@@ -61,11 +61,12 @@ class Fit:
         after_step = None
         if backup and backup.every_steps:
             after_step = functools.partial(backup.after_step, start)
-        steps = Pass(model, "train", self.runner, self.dispatch, after_step)
         model.reset_metrics()
         self.dispatch.call("on_epoch_begin", epoch, {})
         if backup:
             backup.restore_within_epoch()
+        runner = self.programs.current("train", self.source)
+        steps = Pass(model, "train", runner, self.dispatch, after_step)
         with feeder.epoch(epoch, start.step) as parcels:
             steps.run(parcels, start.step)
         if not model.stop_training and steps.steps < (self.source.steps or 1):

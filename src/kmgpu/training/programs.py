@@ -7,9 +7,10 @@ from typing import NamedTuple
 import keras
 
 from kmgpu import keras_hooks as hooks
+from kmgpu.engines.interrupts import interrupts_held
 from kmgpu.engines.protocol import Engine, Mode, Program
 from kmgpu.training.errors import SplitError
-from kmgpu.training.feeding.batches import HostBatch
+from kmgpu.training.feeding.batches import HostBatch, Source
 from kmgpu.training.pacing import Pacer
 from kmgpu.training.splitting.known import overrides
 from kmgpu.training.splitting.selfcheck import plan_for
@@ -36,6 +37,12 @@ class Programs:
 
     def __post_init__(self) -> None:
         self._built: dict[Mode, tuple[list, Runner]] = {}
+
+    def current(self, mode: Mode, source: Source) -> Runner:
+        """The last `runner`, unless a callback has compiled the model since. Quick to call."""
+        parts, runner = self._built[mode]
+        unchanged = parts[0] is hooks.loss_tracker(self.model)
+        return runner if unchanged else self.runner(mode, source.sample())
 
     def runner(self, mode: Mode, sample: HostBatch) -> Runner:
         model = self.model
@@ -64,6 +71,7 @@ class Programs:
             self._built[mode] = (parts, runner)
         return runner
 
+    @interrupts_held()  # a half-built optimizer counts as built
     def create_variables(self, mode: Mode, sample: HostBatch) -> None:
         if mode != "predict":
             hooks.build_for(self.model, sample.symbolic())
@@ -72,6 +80,7 @@ class Programs:
             with keras.StatelessScope():
                 hooks.call_model(self.model, x, training=False)
 
+    @interrupts_held()
     def _build_optimizer(self) -> None:
         """Built inside a TensorFlow graph, ScheduleFreeAdamW would lose its starting values."""
         model = self.model

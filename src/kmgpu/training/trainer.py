@@ -13,7 +13,7 @@ from kmgpu.cluster import refuse_unjoined_worker
 from kmgpu.engines import create_engine
 from kmgpu.engines.protocol import Mode
 from kmgpu.keras_hooks import get_random_seed, logs_in_metric_order
-from kmgpu.training.backup import Backup
+from kmgpu.training.backup import Backup, replaces
 from kmgpu.training.dispatch import Dispatch
 from kmgpu.training.errors import memory_errors_explained
 from kmgpu.training.feeding.arrays import split_for_validation
@@ -116,15 +116,15 @@ class Trainer:
             class_weight=class_weight,
         )
         with self._on_devices():
-            runner = self._programs.runner("train", source.sample())
-            validation = None
+            self._programs.runner("train", source.sample())
+            held_out = None
             if validation_data is not None:  # prepared now, to fail before any weight changes
                 held_out = open_source(
                     *keras.utils.unpack_x_y_sample_weight(validation_data),
                     batch_size=validation_batch_size or batch_size,
                     steps=validation_steps,
                 )
-                validation = (self._programs.runner("test", held_out.sample()), held_out)
+                self._programs.runner("test", held_out.sample())
 
             listed = Dispatch.listed(
                 callbacks, model, fit=True, verbose=verbose, epochs=epochs, steps=source.steps
@@ -134,16 +134,16 @@ class Trainer:
                 raise ValueError("Give fit one BackupAndRestore callback, not several.")
             if requests:
                 self._programs.create_variables("train", source.sample())
-            dispatch = Dispatch([callback for callback in listed if callback not in requests])
+            dispatch = Dispatch([callback for callback in listed if not replaces(callback)])
 
             def validate(epoch: int) -> dict[str, Any]:
-                if validation is None or epoch + 1 not in validated_epochs:
+                if held_out is None or epoch + 1 not in validated_epochs:
                     return {}
-                return self._test(*validation, dispatch)
+                return self._test(self._programs.current("test", held_out), held_out, dispatch)
 
             Fit(
                 model=model,
-                runner=runner,
+                programs=self._programs,
                 source=source,
                 dispatch=dispatch,
                 backup=Backup(requests[0], model, source, listed) if requests else None,
@@ -210,7 +210,7 @@ class Trainer:
     @contextlib.contextmanager
     def _on_devices(self) -> Iterator[None]:
         try:
-            with memory_errors_explained(self._engine):
+            with memory_errors_explained(self._engine, self.model):
                 yield
         finally:
             self._engine.release()

@@ -5,6 +5,8 @@ import keras
 
 from kmgpu.keras_hooks import held_array, hold_array
 
+_LARGE_BYTES = 2**20
+
 
 class Residence:
     """The variables themselves hold the training state, so callbacks can read or set them.
@@ -20,18 +22,22 @@ class Residence:
         self, variables: list[keras.Variable], sharding: jax.sharding.Sharding
     ) -> list[jax.Array]:
         """Arrays that a step may consume. Those that others assigned are copied, not consumed."""
-        arrays = [held_array(variable) for variable in variables]
-        foreign = []
-        for index, variable in enumerate(variables):
-            written = self._written.get(id(variable))
-            if written is None or written[0] is not arrays[index] or written[1] is not sharding:
-                foreign.append(index)
-                self._homes.setdefault(id(variable), (variable, arrays[index].sharding))
-        if foreign:
-            copies = jax.device_put([arrays[i] for i in foreign], sharding, may_alias=False)
-            for index, copy in zip(foreign, copies, strict=True):
-                arrays[index] = copy
+        arrays = []
+        for variable in variables:
+            written, place = self._written.get(id(variable), (None, None))
+            if written is not held_array(variable) or place is not sharding:
+                self._adopt(variable, sharding)
+            arrays.append(held_array(variable))
         return arrays
+
+    def _adopt(self, variable: keras.Variable, sharding: jax.sharding.Sharding) -> None:
+        original = held_array(variable)
+        self._homes.setdefault(id(variable), (variable, original.sharding))
+        copy = jax.device_put(original, sharding, may_alias=False)
+        if copy.nbytes > _LARGE_BYTES:  # let go of each original before the next copy is made
+            copy.block_until_ready()
+        hold_array(variable, copy)
+        self._written[id(variable)] = (copy, sharding)
 
     def write(
         self,

@@ -15,6 +15,7 @@ from kmgpu.engines.protocol import Batch, Mode, Program, ReplicaFunction, Result
 from kmgpu.engines.tensorflow.collectives import TensorFlowCollectives, strategy_stack
 from kmgpu.engines.tensorflow.rollback import Rollback
 from kmgpu.engines.tensorflow.traces import Traces
+from kmgpu.keras_hooks import all_optimizers
 
 
 class TensorFlowEngine:
@@ -101,7 +102,9 @@ class TensorFlowEngine:
         if model.run_eagerly:
             return run_eagerly
         # XLA cannot read a variable of another device.
-        local = all(variable.value.device.endswith(device) for variable in model.weights)
+        slots = [slot for optimizer in all_optimizers(model) for slot in optimizer.variables]
+        variables = [*model.variables, *model.metrics_variables, *slots]
+        local = all(variable.value.device.endswith(device) for variable in variables)
         program = Traces(run, device, jit_compile=model.jit_compile and local)
         return Rollback(program, model) if mode == "train" else program
 
@@ -159,7 +162,8 @@ class TensorFlowEngine:
         """The variables never moved."""
 
     def is_out_of_memory(self, error: Exception) -> bool:
-        return isinstance(error, tf.errors.ResourceExhaustedError)
+        failed_copy = isinstance(error, tf.errors.InternalError) and "Dst tensor" in str(error)
+        return failed_copy or isinstance(error, tf.errors.ResourceExhaustedError)
 
 
 @functools.cache

@@ -8,6 +8,7 @@ import tensorflow as tf
 from kmgpu.engines.protocol import Batch, Result
 from kmgpu.engines.tensorflow.looping import present
 from kmgpu.engines.tensorflow.traces import Traces
+from kmgpu.keras_hooks import all_optimizers
 
 
 class Rollback:
@@ -28,7 +29,8 @@ class Rollback:
         if batch.signature in self._proven:
             return self._program(batch)
         size = sum(tensor.shape.num_elements() for tensor in present(batch.data))
-        variables = [*self._model.variables, *getattr(self._model.optimizer, "variables", ())]
+        slots = [slot for optimizer in all_optimizers(self._model) for slot in optimizer.variables]
+        variables = [*self._model.variables, *slots]
         saved = [(v, v.numpy()) for v in variables] if size > self._largest else []
         try:
             result = self._program(batch)

@@ -9,7 +9,7 @@ import keras
 import numpy as np
 
 from kmgpu.engines.protocol import Tree
-from kmgpu.keras_hooks import class_weight_to_sample_weights
+from kmgpu.keras_hooks import can_convert_arrays, class_weight_to_sample_weights
 from kmgpu.training.feeding.batches import HostBatch, Order, count_rows, map_present
 
 DEFAULT_BATCH_SIZE = 32
@@ -109,6 +109,8 @@ def weights_of_classes(y: Tree, sample_weight: Tree, class_weight: dict) -> np.n
 
 def split_for_validation(data: Tree, fraction: float) -> tuple[Tree, Tree]:
     """Views of the first rows and of the last `fraction` of them."""
+    if not can_convert_arrays(data):
+        raise ValueError("validation_split needs arrays. For other inputs, give validation_data.")
     data = map_present(as_array, data)
     rows = count_rows(data)
     cut = math.floor(rows * (1.0 - fraction))

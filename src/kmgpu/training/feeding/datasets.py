@@ -3,7 +3,10 @@
 import contextlib
 import functools
 import itertools
+import multiprocessing
+import os
 import signal
+import threading
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
 from typing import Any
@@ -93,6 +96,14 @@ def _adopt(dataset: keras.utils.PyDataset) -> None:
     global _process_dataset
     _process_dataset = dataset
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+
+
+def _end_with_parent() -> None:
+    """After `kill -9`, a worker would wait for jobs for ever, and keep the GPU open."""
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
 
 
 def _read_in_process(index: int) -> Any:

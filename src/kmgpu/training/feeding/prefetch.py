@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, Future
 from typing import Generic, Self, TypeVar
 
+from kmgpu.engines.interrupts import interrupts_held
+
 T = TypeVar("T")
 
 
@@ -29,8 +31,13 @@ class Prefetch(Generic[T]):
             raise
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self._executor.shutdown(cancel_futures=True)
+    def __exit__(self, kind: type[BaseException] | None = None, *_: object) -> None:
+        try:
+            self._executor.shutdown(cancel_futures=True)
+        except KeyboardInterrupt:
+            if kind is not KeyboardInterrupt:  # only a second Ctrl-C abandons a hanging input
+                self._executor.shutdown(cancel_futures=True)
+            raise
         self._pending.clear()
 
     def __iter__(self) -> Self:
@@ -45,4 +52,5 @@ class Prefetch(Generic[T]):
 
     def _fill(self) -> None:
         for job in itertools.islice(self._jobs, self._depth - len(self._pending)):
-            self._pending.append(self._executor.submit(job))
+            with interrupts_held():  # or the executor may not know of a thread it has started
+                self._pending.append(self._executor.submit(job))

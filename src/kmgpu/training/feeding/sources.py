@@ -22,6 +22,7 @@ def open_source(
     shuffle: bool | str = False,
     class_weight: dict | None = None,
 ) -> Source:
+    steps = None if isinstance(steps, int) and steps == -1 else steps  # Keras's "all of them"
     batch_size, steps = _count("batch_size", batch_size), _count("The number of steps", steps)
     if limit := keras.config.max_steps_per_epoch():
         steps = min(steps or limit, limit)

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 from collections.abc import Iterator
+from types import GeneratorType
 from typing import Any
 
 import keras
@@ -21,6 +22,8 @@ class StreamSource:
     def __init__(self, stream: Any, *, steps: int | None, class_weight: dict | None) -> None:
         if "RaggedTensorSpec" in repr(getattr(stream, "element_spec", "")):
             raise TypeError("Ragged tensors are not supported. Pad them, and mask the padding.")
+        if isinstance(stream, GeneratorType):
+            stream = _with_first_batches_copied(stream)
         self._adapter = get_data_adapter(stream)
         self._class_weight = class_weight
         self._steps_asked = steps
@@ -62,6 +65,15 @@ class StreamSource:
     def _open(self) -> Iterator[HostBatch]:
         self._taken = 0
         return host_batches(self._adapter.get_numpy_iterator(), self._class_weight)
+
+
+def _with_first_batches_copied(generator: Iterator[Any]) -> Iterator[Any]:
+    """Keras's adapter keeps two batches, and a generator may fill one buffer again and again."""
+    for batch in itertools.islice(generator, 2):
+        yield map_present(lambda x: x.copy() if isinstance(x, np.ndarray) else x, batch)
+    # Not `yield from`, which would close the user's generator along with this one.
+    for batch in generator:
+        yield batch
 
 
 def host_batches(batches: Iterator[Any], class_weight: dict | None) -> Iterator[HostBatch]:
