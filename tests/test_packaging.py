@@ -36,7 +36,8 @@ def test_a_wheel_made_from_the_sdist_works_outside_the_checkout(tmp_path):
 
     assert Path(python("-c", "import kmgpu; print(kmgpu.__file__)")).is_relative_to(installed)
     listed = re.findall(r"^(\w+) \(", python("-m", "kmgpu", "bench", "--list"), re.MULTILINE)
-    assert sorted(listed) == sorted(path.stem for path in ROOT.glob("benchmarks/suites/*.toml"))
+    suite_files = [path.stem for path in ROOT.glob("benchmarks/suites/*.toml")]
+    assert sorted(listed) == sorted([*suite_files, "correctness"])
 
 
 def test_every_dependency_is_pinned_to_a_version_that_it_allows():
