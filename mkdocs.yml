@@ -27,6 +27,12 @@ theme:
         icon: material/weather-sunny
         name: Switch to the light theme
 
+extra:
+  # The folder in benchmarks/results/ whose `feeding` rows the home page and first chapter show.
+  # With none, they say so and show the `quick` rows of cpu_machine.
+  gpu_machine: null
+  cpu_machine: amd-epyc-2-cores
+
 extra_css:
   - assets/figures.css
 

@@ -1,6 +1,7 @@
 """A copy of the site's sources with invented results, for tests to change and build."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -15,7 +16,8 @@ MARKUP = "<img src=x onerror=alert(1)> {{ 6 * 7 }} **bold**"
 
 def copy_project(folder: Path) -> Path:
     """Fills `folder`, and returns the results folder inside it."""
-    shutil.copy(ROOT / "mkdocs.yml", folder)
+    config = (ROOT / "mkdocs.yml").read_text()
+    (folder / "mkdocs.yml").write_text(re.sub(r"gpu_machine: .*", "gpu_machine: h100", config))
     shutil.copytree(ROOT / "docs", folder / "docs")
     (folder / "src").symlink_to(ROOT / "src")
     results = folder / "benchmarks" / "results"
