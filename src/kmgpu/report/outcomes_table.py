@@ -31,7 +31,7 @@ def outcomes_figure(machine: str, findings: Sequence[Finding], csv_url: str) -> 
         f"Run it on your own machine: <code>nox -s benchmarks -- {SUITE}</code>"
     )
     return (
-        '\n<figure class="kmgpu-table" data-search-exclude>'
+        '\n<figure class="kmgpu-table kmgpu-outcomes" data-search-exclude>'
         f"<table><thead><tr>{head}</tr></thead><tbody>{lines}</tbody></table>"
         f"<figcaption>{caption}</figcaption></figure>\n"
     )
