@@ -218,6 +218,10 @@ def all_optimizers(model: keras.Model) -> list[keras.Optimizer]:
     return list({id(x): x for x in found if isinstance(x, keras.Optimizer)}.values())
 
 
+def all_optimizer_variables(model: keras.Model) -> list[keras.Variable]:
+    return [variable for optimizer in all_optimizers(model) for variable in optimizer.variables]
+
+
 def optimized_variables(optimizer: keras.Optimizer) -> list[keras.Variable]:
     """What the optimizer was built for."""
     return optimizer._trainable_variables

@@ -64,6 +64,14 @@ def crash(step, folder, **options):
         train(folder, CrashAtStep(step), **options)
 
 
+def assert_resumes_exactly(run):
+    """`run(*callbacks)` trains a new model with a backup, and returns its weights."""
+    expected = run()
+    with pytest.raises(Crash):
+        run(CrashAtStep(6))
+    assert_close(run(), expected, 0)
+
+
 @pytest.fixture(scope="module")
 def unbroken(tmp_path_factory):
     weights, history = train(tmp_path_factory.mktemp("unbroken"))
@@ -220,10 +228,7 @@ def test_an_optimizer_that_a_custom_step_keeps_is_resumed(tmp_path):
         kmgpu.Trainer(model, 1).fit(X, Y, 8, epochs=2, callbacks=listed, verbose=0)
         return model.get_weights()
 
-    expected = run()
-    with pytest.raises(Crash):
-        run(CrashAtStep(6))
-    assert_close(run(), expected, 0)
+    assert_resumes_exactly(run)
 
 
 def test_a_subclass_keeps_its_hooks(tmp_path):
@@ -239,8 +244,5 @@ def test_a_subclass_keeps_its_hooks(tmp_path):
         kmgpu.Trainer(model, 1).fit(X, Y, 8, epochs=2, callbacks=listed, verbose=0)
         return model.get_weights()
 
-    expected = run()
-    with pytest.raises(Crash):
-        run(CrashAtStep(6))
-    assert_close(run(), expected, 0)
+    assert_resumes_exactly(run)
     assert uploaded == [0, 1, 0, 1]

@@ -23,7 +23,7 @@ def compiled_step(model, data):
     trainer, sample = kmgpu.Trainer(model, DEVICES), first_batch(data, ROWS)
     trainer.fit(**data, batch_size=ROWS, verbose=0)
     runner = trainer._programs.runner("train", sample)
-    engine, program = runner.engine, runner.program
+    engine, program = runner.engine, runner.pacer.program
     (step,) = (program._compiled if BACKEND == "jax" else program._by_signature).values()
     return step, sample.place(engine)
 

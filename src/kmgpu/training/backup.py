@@ -8,7 +8,12 @@ from pathlib import Path
 import keras
 import numpy as np
 
-from kmgpu.keras_hooks import all_optimizers, global_seed_generator, optimized_variables
+from kmgpu.keras_hooks import (
+    all_optimizer_variables,
+    all_optimizers,
+    global_seed_generator,
+    optimized_variables,
+)
 from kmgpu.training import backup_file
 from kmgpu.training.feeding.batches import Order, Source
 
@@ -66,8 +71,7 @@ class Backup:
 
     def _variables(self) -> list[keras.Variable]:
         model = self._model
-        slots = [slot for optimizer in all_optimizers(model) for slot in optimizer.variables]
-        return [*model.variables, *slots, *model.metrics_variables]
+        return [*model.variables, *all_optimizer_variables(model), *model.metrics_variables]
 
     def _optimized(self) -> list[list[int]]:
         """For each optimizer, which of the model's variables it was built for."""

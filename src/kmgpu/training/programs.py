@@ -23,10 +23,6 @@ class Runner(NamedTuple):
     engine: Engine
     pacer: Pacer
 
-    @property
-    def program(self) -> Program:
-        return self.pacer.program
-
 
 @dataclass(kw_only=True)
 class Programs:

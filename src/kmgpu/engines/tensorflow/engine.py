@@ -15,7 +15,7 @@ from kmgpu.engines.protocol import Batch, Mode, Program, ReplicaFunction, Result
 from kmgpu.engines.tensorflow.collectives import TensorFlowCollectives, strategy_stack
 from kmgpu.engines.tensorflow.rollback import Rollback
 from kmgpu.engines.tensorflow.traces import Traces
-from kmgpu.keras_hooks import all_optimizers
+from kmgpu.keras_hooks import all_optimizer_variables
 
 
 class TensorFlowEngine:
@@ -102,8 +102,7 @@ class TensorFlowEngine:
         if model.run_eagerly:
             return run_eagerly
         # XLA cannot read a variable of another device.
-        slots = [slot for optimizer in all_optimizers(model) for slot in optimizer.variables]
-        variables = [*model.variables, *model.metrics_variables, *slots]
+        variables = [*model.variables, *model.metrics_variables, *all_optimizer_variables(model)]
         local = all(variable.value.device.endswith(device) for variable in variables)
         program = Traces(run, device, jit_compile=model.jit_compile and local)
         return Rollback(program, model) if mode == "train" else program

@@ -8,7 +8,7 @@ import tensorflow as tf
 from kmgpu.engines.protocol import Batch, Result
 from kmgpu.engines.tensorflow.looping import present
 from kmgpu.engines.tensorflow.traces import Traces
-from kmgpu.keras_hooks import all_optimizers
+from kmgpu.keras_hooks import all_optimizer_variables
 
 
 class Rollback:
@@ -29,8 +29,7 @@ class Rollback:
         if batch.signature in self._proven:
             return self._program(batch)
         size = sum(tensor.shape.num_elements() for tensor in present(batch.data))
-        slots = [slot for optimizer in all_optimizers(self._model) for slot in optimizer.variables]
-        variables = [*self._model.variables, *slots]
+        variables = [*self._model.variables, *all_optimizer_variables(self._model)]
         saved = [(v, v.numpy()) for v in variables] if size > self._largest else []
         try:
             result = self._program(batch)
