@@ -51,6 +51,8 @@ RANDOM_FUNCTIONS = (
     "uniform",
 )
 OPERATIONS = {
+    "add": backend.ops.numpy,
+    "conv": backend.ops.nn,
     "einsum": backend.ops.numpy,
     "gelu": backend.ops.nn,
     "matmul": backend.ops.numpy,

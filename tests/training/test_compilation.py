@@ -18,14 +18,39 @@ def test_xla_knows_the_options_and_unknown_ones_are_dropped(monkeypatch, recwarn
     from kmgpu.engines.jax import compilation
 
     lowered = jax.jit(lambda x: x + 1).lower(1.0)
-    for side_by_side in (False, True):
-        with compilation.compiling_loops(side_by_side):
+    for convolves in (False, True):
+        with compilation.compiling_loops(convolves):
             assert compilation.compile_step(lowered, cuda_graphs=True)(1.0) == 2
     assert not recwarn
 
     monkeypatch.setattr(compilation, "_CUDA_GRAPHS", {"xla_gpu_no_such_option": 1})
     with pytest.warns(UserWarning, match="without CUDA graphs"), compilation.compiling_loops(True):
         assert compilation.compile_step(lowered, cuda_graphs=True)(1.0) == 2
+
+
+def test_a_loop_that_xla_fails_on_is_compiled_plainly_unless_memory_ran_out():
+    import jax
+
+    from kmgpu.engines.jax import compilation
+
+    def compiled(error):
+        lowered = mock.Mock(**{"compile.side_effect": [jax.errors.JaxRuntimeError(error), "plain"]})
+        with compilation.compiling_loops(convolves=False):
+            return compilation.compile_step(lowered, cuda_graphs=True)
+
+    with pytest.warns(UserWarning, match="without CUDA graphs: INTERNAL: RET_CHECK failure$"):
+        assert compiled("INTERNAL: RET_CHECK failure\n*** Begin stack trace ***") == "plain"
+    with pytest.raises(jax.errors.JaxRuntimeError):
+        compiled("RESOURCE_EXHAUSTED: Out of memory")
+
+
+def test_a_users_flag_for_products_wins_and_leaves_the_cuda_graphs(monkeypatch):
+    from kmgpu.engines.jax import compilation
+
+    monkeypatch.setenv("XLA_FLAGS", "--xla_gpu_enable_triton_gemm=true")
+    with compilation.compiling_loops(convolves=False):
+        compilation.compile_step(lowered := mock.Mock(), cuda_graphs=True)
+    lowered.compile.assert_called_once_with(compilation._CUDA_GRAPHS)
 
 
 def test_a_single_step_is_not_captured_with_its_convolutions():

@@ -70,6 +70,59 @@ def test_a_convolutions_relu_keeps_its_gradient_at_zero_and_at_nan(own_layer):
         np.testing.assert_array_equal(ours, stock)
 
 
+@pytest.mark.parametrize(
+    ("shape", "filters", "padding", "data_format"),
+    [
+        ((2, 4, 16, 3), 32, "same", "channels_last"),
+        ((2, 3, 8, 16), 16, "same", "channels_last"),
+        ((2, 5, 8, 32), 32, "valid", "channels_last"),
+        ((2, 4, 5, 6), 7, "valid", "channels_first"),
+    ],
+)
+def test_a_folded_convolution_and_its_gradients_are_exact(shape, filters, padding, data_format):
+    import jax
+
+    from kmgpu.engines.jax.kernels.substitution import with_gpu_kernels
+
+    def whole_numbers(shape):  # whose sums float16 holds exactly, in any order
+        return np.random.default_rng(6).integers(-2, 3, shape).astype("float16")
+
+    layer = layers.Conv2D(filters, 3, 1, padding, data_format, dtype="float16")
+    layer.build(shape)
+
+    def results(*operands):
+        y, pull_back = jax.vjp(lambda w, x: layer.stateless_call(w, [], x)[0], *operands)
+        return y, pull_back(whole_numbers(y.shape))
+
+    operands = [whole_numbers(w.shape) for w in layer.weights], whole_numbers(shape)
+    ways = [jax.jit(with_gpu_kernels(results, folds)).lower(*operands) for folds in (False, True)]
+    assert ["_folded" in way.as_text() for way in ways] == [False, True]
+    for stock, ours in zip(*(jax.tree.leaves(w.compile()(*operands)) for w in ways), strict=True):
+        np.testing.assert_array_equal(ours, stock, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("images", "kernel", "options", "dtype"),
+    [
+        ((1, 8, 8, 16), (3, 3, 16, 16), {}, "float32"),
+        ((1, 8, 8, 16), (3, 3, 16, 16), {"strides": [1, 2]}, "float16"),
+        ((1, 8, 8, 16), (3, 3, 16, 16), {"dilation_rate": 2}, "float16"),
+        ((1, 8, 8, 16), (3, 3, 8, 16), {}, "float16"),
+        ((1, 8, 7, 16), (3, 3, 16, 16), {}, "float16"),
+        ((1, 2, 8, 16), (3, 3, 16, 16), {}, "float16"),
+        ((1, 8, 8, 64), (3, 3, 64, 64), {}, "float16"),
+        ((1, 8, 16), (3, 16, 16), {}, "float16"),
+    ],
+)
+def test_other_convolutions_are_left_to_keras(images, kernel, options, dtype):
+    import jax
+
+    from kmgpu.engines.jax.kernels.folding import conv
+
+    operands = [jax.device_put(np.ones(shape, dtype)) for shape in (images, kernel)]
+    assert conv(lambda *_: "stock", *operands, **options) == "stock"
+
+
 def test_an_embedding_gives_the_same_rows_and_adds_their_gradients_in_float32():
     import jax
 
@@ -100,6 +153,7 @@ def test_batch_statistics_hold_where_the_mean_dwarfs_the_spread(axis, mean):
     [
         (lambda: layers.Dense(5), "float32", 1e-5),
         (lambda: layers.EinsumDense("abcd,cdef->abef", (3, 2, 5), bias_axes="ef"), "float32", 1e-5),
+        (lambda: layers.EinsumDense("abcd,de->abce", (3, 4, 5), bias_axes="b"), "float32", 1e-5),
         (lambda: layers.EinsumDense("...d,de->...e", 5), "float32", 1e-5),
         (lambda: layers.Activation("gelu", dtype="mixed_float16"), "float16", 4e-3),
         (lambda: layers.LayerNormalization(epsilon=0.5, dtype="mixed_float16"), "float16", 4e-3),

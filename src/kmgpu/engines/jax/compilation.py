@@ -10,6 +10,8 @@ from typing import Any
 
 import jax
 
+from kmgpu.engines.jax.memory import is_out_of_memory
+
 CACHE_BYTES = 2**32
 
 # By default XLA leaves convolutions and short runs of kernels out of its CUDA graphs, and a small
@@ -22,18 +24,20 @@ _CUDA_GRAPHS = {
     ),
     "xla_gpu_graph_min_graph_size": 1,
 }
-_SCHEDULING = "xla_gpu_command_buffer_scheduling_mode"
+# Small convolutions leave much of a GPU free. A transformer's products fill it, and are slower so.
+_SIDE_BY_SIDE = {"xla_gpu_command_buffer_scheduling_mode": "CONCURRENT"}
+# cuBLAS adds a bias inside its product, unless XLA has merged that product with its neighbours.
+_PLAIN_PRODUCTS = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_dot_merger_threshold_mb": 0}
 _loop_options: ContextVar[dict[str, Any]] = ContextVar("loop_options")
 
 
 @contextlib.contextmanager
-def compiling_loops(side_by_side: bool) -> Iterator[None]:
-    """What is compiled inside is a loop of steps.
-
-    `side_by_side` lets any independent kernels run at once, and not just those that XLA groups.
-    """
-    scheduling = "CONCURRENT" if side_by_side else "CONCURRENT_REGIONS"
-    token = _loop_options.set({**_CUDA_GRAPHS, _SCHEDULING: scheduling})
+def compiling_loops(convolves: bool) -> Iterator[None]:
+    """What is compiled inside is a loop of steps. The user's own XLA_FLAGS win."""
+    groups = [_CUDA_GRAPHS, _SIDE_BY_SIDE if convolves else _PLAIN_PRODUCTS]
+    flags = os.environ.get("XLA_FLAGS", "")
+    kept = [group for group in groups if not any(name in flags for name in group)]
+    token = _loop_options.set({name: value for group in kept for name, value in group.items()})
     try:
         yield
     finally:
@@ -41,15 +45,15 @@ def compiling_loops(side_by_side: bool) -> Iterator[None]:
 
 
 def compile_step(lowered: jax.stages.Lowered, cuda_graphs: bool) -> Callable:
-    """The user's own XLA_FLAGS win, and options that this XLA does not know are left out."""
-    options = _loop_options.get({}) if cuda_graphs else {}
-    if options and not any(name in os.environ.get("XLA_FLAGS", "") for name in options):
+    """Options that this XLA does not know, or fails on, are left out."""
+    if cuda_graphs and (options := _loop_options.get({})):
         try:
             return lowered.compile(options)
         except jax.errors.JaxRuntimeError as error:
-            if "INVALID_ARGUMENT" not in str(error):
+            if is_out_of_memory(error):
                 raise
-            warnings.warn(f"Compiling without CUDA graphs: {error}", stacklevel=2)
+            cause = str(error).partition("\n")[0]
+            warnings.warn(f"Compiling without CUDA graphs: {cause}", stacklevel=2)
     return lowered.compile()
 
 

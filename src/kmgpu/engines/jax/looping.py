@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import keras
 
 from kmgpu.engines.jax.compilation import compiling_loops
+from kmgpu.engines.jax.kernels.folding import folds_well
 from kmgpu.engines.jax.kernels.substitution import with_gpu_kernels
 from kmgpu.engines.jax.memory import is_out_of_memory
 from kmgpu.engines.jax.packing import Packed, Packing
@@ -33,15 +34,14 @@ def fastest_program(
     if not jit or not on_gpus(sharding):
         return program(step)
     if current_tuning().gpu_kernels:
-        step = with_gpu_kernels(step)
+        step = with_gpu_kernels(step, folds=all(map(folds_well, sharding.device_set)))
     # Workers would each choose a loop of their own, and collectives in one are untried.
     if len(sharding.device_set) > 1:
         return program(step)
-    # Small convolutions leave much of a GPU free, and updates hide beside them. A transformer's
-    # products fill it: there, running side by side is slower, and fewer kernels help instead.
+    # Updates hide beside small convolutions. Elsewhere it helps to have fewer of them.
     convolves = any(variable.ndim >= 4 for variable in variables)
     several = program(_looped(step, packed=not convolves))
-    return LoopingProgram(program(step), several, side_by_side=convolves)
+    return LoopingProgram(program(step), several, convolves)
 
 
 def on_gpus(sharding: jax.sharding.Sharding) -> bool:
@@ -51,10 +51,10 @@ def on_gpus(sharding: jax.sharding.Sharding) -> bool:
 class LoopingProgram:
     """Each length of loop is compiled anew, so only the longest call so far gets one."""
 
-    def __init__(self, single: Program, several: Program, side_by_side: bool) -> None:
+    def __init__(self, single: Program, several: Program, convolves: bool) -> None:
         self._single = single
         self._several = several
-        self._side_by_side = side_by_side
+        self._convolves = convolves
         self._lengths: dict[Hashable, float] = {}
         self.launches_graphs = current_tuning().cuda_graphs
 
@@ -68,7 +68,7 @@ class LoopingProgram:
             return list(map(self._single, batches))
         together = Batch([batch.data for batch in batches], first.rows, (first.signature, length))
         try:
-            with compiling_loops(self._side_by_side):
+            with compiling_loops(self._convolves):
                 results = self._several(together).shared
         except Exception as error:
             # A loop needs more memory than a step. Only its first call keeps the old weights.

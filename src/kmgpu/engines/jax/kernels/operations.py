@@ -42,12 +42,20 @@ def einsum(stock: Callable, subscripts: str, *operands: Tensor, **options: Any) 
     return stock("ab,bc->ac", *matrices).reshape(*x.shape[:-summed], *kernel.shape[summed:])
 
 
+def add_bias(stock: Callable, x: Tensor, bias: Tensor) -> Tensor:
+    """Added to the product while that is a matrix, the bias becomes part of its kernel."""
+    shape = tuple(getattr(bias, "shape", ()))
+    if not isinstance(x, jax.Array) or x.ndim < 3 or x.shape[-len(shape) :] != shape:
+        return stock(x, bias)
+    return stock(_as_matrix(x, x.ndim - len(shape)), keras.ops.ravel(bias)).reshape(x.shape)
+
+
 def gelu(stock: Callable, x: Tensor, approximate: bool = True) -> Tensor:
     """`erf` is far cheaper than JAX's `erfc`, and differs by less than 1e-6."""
     if approximate or not is_16_bit(x):
         return stock(x, approximate)
-    wide = x.astype("float32")
-    return (0.5 * wide * (1 + lax.erf(wide * math.sqrt(0.5)))).astype(x.dtype)
+    wide = _as_matrix(x, x.ndim - 1).astype("float32")  # as the product before it has it
+    return (0.5 * wide * (1 + lax.erf(wide * math.sqrt(0.5)))).astype(x.dtype).reshape(x.shape)
 
 
 def relu(stock: Callable, x: Tensor) -> Tensor:

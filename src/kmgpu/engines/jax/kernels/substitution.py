@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import keras
 
 from kmgpu import keras_hooks as hooks
-from kmgpu.engines.jax.kernels import operations
+from kmgpu.engines.jax.kernels import folding, operations
 from kmgpu.engines.jax.kernels.layer_norm import standardized
 from kmgpu.engines.jax.kernels.max_pool import MAX_WINDOW_PLACES, Axis, max_pool
 from kmgpu.engines.jax.kernels.moments import one_pass_moments
@@ -17,6 +17,7 @@ from kmgpu.engines.protocol import Tensor
 
 _MAX_POOLS = (keras.layers.MaxPooling1D, keras.layers.MaxPooling2D, keras.layers.MaxPooling3D)
 _CONVOLUTIONS = (keras.layers.Conv1D, keras.layers.Conv2D, keras.layers.Conv3D)
+_PROJECTIONS = (keras.layers.Dense, keras.layers.EinsumDense)
 _ACTIVATIONS = (keras.layers.Activation, keras.layers.ReLU)
 _OPERATIONS: dict[str, Callable] = {
     "einsum": operations.einsum,
@@ -25,22 +26,26 @@ _OPERATIONS: dict[str, Callable] = {
 }
 
 
-def with_gpu_kernels(step: Callable) -> Callable:
+def with_gpu_kernels(step: Callable, folds: bool = False) -> Callable:
     def substituted(*args: Any) -> Any:
-        with hooks.intercepted(GpuKernels()):
+        with hooks.intercepted(GpuKernels(folds)):
             return step(*args)
 
     return substituted
 
 
 class GpuKernels(hooks.Interceptor):
-    def __init__(self) -> None:
+    def __init__(self, folds: bool) -> None:
+        self._operations = _OPERATIONS | ({"conv": folding.conv} if folds else {})
         self._after_convolution = False
 
     def call_layer(self, proceed: Callable, layer: keras.Layer, *args: Any, **kwargs: Any) -> Any:
         if not isinstance(layer, _ACTIVATIONS):
             self._after_convolution = isinstance(layer, _CONVOLUTIONS)
         # A subclass may compute something else.
+        if type(layer) in _PROJECTIONS:
+            with hooks.intercepted(_Projecting()):
+                return proceed(layer, *args, **kwargs)
         if type(layer) in _MAX_POOLS and len(args) == 1 and (axes := _pool_axes(layer, *args)):
             return max_pool(jnp.asarray(args[0]), axes, layer.padding)
         if type(layer) is keras.layers.LayerNormalization and _is_plain_norm(layer, *args):
@@ -55,7 +60,7 @@ class GpuKernels(hooks.Interceptor):
         # After BatchNormalization, Keras's own ReLU is no slower.
         if proceed.__name__ == "relu" and self._after_convolution:
             return operations.relu(proceed, *args, **kwargs)
-        if form := _OPERATIONS.get(proceed.__name__):
+        if form := self._operations.get(proceed.__name__):
             return form(proceed, *args, **kwargs)
         return proceed(*args, **kwargs)
 
@@ -63,6 +68,13 @@ class GpuKernels(hooks.Interceptor):
         if mask is None and layer.compute_dtype in ("bfloat16", "float16"):
             return one_pass_moments(inputs, tuple(hooks.reduction_axes(layer)))
         return proceed(layer, inputs, mask)
+
+
+class _Projecting(hooks.Interceptor):
+    def operate(self, proceed: Callable, *args: Any, **kwargs: Any) -> Tensor:
+        if proceed.__name__ == "add":
+            return operations.add_bias(proceed, *args, **kwargs)
+        return proceed(*args, **kwargs)
 
 
 def _pool_axes(layer: keras.Layer, x: Tensor) -> tuple[Axis, ...]:

@@ -1,0 +1,86 @@
+"""A convolution with few channels as a wider one, over groups of neighbouring pixels.
+
+With channels last, a row of pixels is also a shorter row of groups, so nothing is copied. The wide
+kernel is mostly zeros, but cuDNN's tiles would have been as empty.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import keras
+from jax import lax
+
+from kmgpu.engines.jax.kernels.operations import is_16_bit
+from kmgpu.engines.protocol import Tensor
+
+_TAPS = 3
+# Channels times filters of the wide kernel, up to which its zeros were measured to cost nothing.
+_MOST_PAIRS = 24 * 256
+# Tensor cores take channels in multiples of this.
+_ALIGNMENT = 8
+
+
+def folds_well(device: Any) -> bool:
+    """Measured on Hopper. A card with less arithmetic for each byte would pay for the zeros."""
+    return getattr(device, "compute_capability", None) == "9.0"
+
+
+def conv(
+    stock: Callable,
+    inputs: Tensor,
+    kernel: Tensor,
+    strides: Any = 1,
+    padding: str = "valid",
+    data_format: str | None = None,
+    dilation_rate: Any = 1,
+) -> Tensor:
+    dense = set(keras.tree.flatten([strides, dilation_rate])) == {1}
+    if dense and is_16_bit(inputs) and inputs.ndim == 4:
+        first = (data_format or keras.config.image_data_format()) == "channels_first"
+        x = jnp.moveaxis(inputs, 1, -1) if first else inputs  # XLA only changes its layout
+        weights = keras.ops.convert_to_tensor(kernel)
+        if weights.dtype == x.dtype and (group := _group(x.shape, weights.shape, padding)):
+            y = _folded(x, weights, padding, group)
+            return jnp.moveaxis(y, -1, 1) if first else y
+    return stock(inputs, kernel, strides, padding, data_format, dilation_rate)
+
+
+def _group(images: tuple[int, ...], kernel: tuple[int, ...], padding: str) -> int | None:
+    """How many pixels to take as one, if any."""
+    _, height, width, channels = images
+    if kernel[:-1] != (_TAPS, _TAPS, channels) or min(height, width) < _TAPS:
+        return None
+    out_width = {"same": width, "valid": width - _TAPS + 1}.get(padding, 1)
+    for group in (8, 4, 2):
+        whole = width % group == out_width % group == group * channels % _ALIGNMENT == 0
+        if whole and group**2 * channels * kernel[-1] <= _MOST_PAIRS:
+            return group
+    return None
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3))  # layers of one shape are traced once
+def _folded(x: jax.Array, kernel: jax.Array, padding: str, group: int) -> jax.Array:
+    batch, height, width, channels = x.shape
+    rows, taps, _, filters = kernel.shape
+    vertical, (left, right) = lax.padtype_to_pads((height, width), (rows, taps), (1, 1), padding)
+    out_width = width + left + right - taps + 1
+    # A group of outputs reads this many groups on either side of its own.
+    before, after = -(-left // group), -(-(taps - 1 - left) // group)
+    span = before + 1 + after
+
+    def for_output(place: int) -> jax.Array:
+        start = before * group + place - left
+        return jnp.pad(kernel, [(0, 0), (start, span * group - start - taps), (0, 0), (0, 0)])
+
+    wide = jnp.stack([for_output(place) for place in range(group)], axis=3)
+    y = lax.conv_general_dilated(
+        x.reshape(batch, height, width // group, group * channels),
+        wide.reshape(rows, span, group * channels, group * filters),
+        window_strides=(1, 1),
+        padding=[vertical, (before, after - (width - out_width) // group)],
+        dimension_numbers=("NHWC", "HWIO", "NHWC"),
+    )
+    return y.reshape(batch, y.shape[1], out_width, filters)
