@@ -25,6 +25,7 @@ _CUDA_GRAPHS = {
     "xla_gpu_graph_min_graph_size": 1,
 }
 # Small convolutions leave much of a GPU free. A transformer's products fill it, and are slower so.
+# CONCURRENT_REGIONS would suit it, but JAX 0.11.2 fails to compile some models in that mode.
 _SIDE_BY_SIDE = {"xla_gpu_command_buffer_scheduling_mode": "CONCURRENT"}
 # cuBLAS adds a bias inside its product, unless XLA has merged that product with its neighbours.
 _PLAIN_PRODUCTS = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_dot_merger_threshold_mb": 0}
