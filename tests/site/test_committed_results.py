@@ -40,16 +40,15 @@ def test_stock_fit_is_below_the_no_feeding_rate_and_kmgpu_above_it():
         assert share < 0.9 and shares["kmgpu", model] > 1, model
 
 
-def test_kmgpu_is_ahead_of_all_its_peers_except_on_two_workloads():
+def test_kmgpu_is_ahead_of_all_its_peers_except_pytorch_on_the_transformer():
     comparisons = Measurements.read(GPU / "peers.csv").comparisons
 
     def behind(*peers):
         return {it.entries[0].row.model for it in comparisons if over(it, peers) < 1}
 
     assert len(comparisons) == 6
-    assert not behind("keras_fit", "pytorch_eager")
-    assert behind("keras_fit_tuned") == behind("keras_no_feeding") == {"resnet56"}
-    assert behind("pytorch_tuned") == {"resnet56", "transformer"}
+    assert not behind("keras_fit", "keras_fit_tuned", "keras_no_feeding", "pytorch_eager")
+    assert behind("pytorch_tuned") == {"transformer"}
 
 
 def test_warm_up_is_nearly_all_in_the_first_step_and_a_second_run_is_spared_most():

@@ -195,6 +195,28 @@ def test_a_split_step_gets_these_forms_too(monkeypatch):
     np.testing.assert_allclose(predicted, model(x), atol=1e-6)
 
 
+def test_a_split_step_trains_folded_convolutions_as_stock_does(monkeypatch):
+    from kmgpu.engines.jax.kernels import folding
+
+    folded, fold = [], folding._folded
+    monkeypatch.setattr("kmgpu.engines.jax.looping.on_gpus", lambda _: True)
+    monkeypatch.setattr("kmgpu.engines.jax.looping.folds_well", lambda _: True)
+    monkeypatch.setattr(folding, "_folded", lambda x, *a: folded.append(len(x)) or fold(x, *a))
+    x, y = np.random.default_rng(7).normal(size=(2, 6, 3, 4, 4)).astype("float32")
+
+    def trained(trainer):
+        keras.utils.set_random_seed(0)
+        convolution = layers.Conv2D(4, 3, padding="same", dtype="mixed_float16")
+        model = keras.Sequential([keras.Input(x.shape[1:]), convolution])
+        model.compile(keras.optimizers.SGD(1.0), "mse", auto_scale_loss=False)
+        trainer(model).fit(x, y, verbose=0)
+        return model.get_weights()[0]
+
+    ours = trained(lambda model: kmgpu.Trainer(model, 2))
+    assert 3 in folded
+    np.testing.assert_allclose(ours, trained(lambda model: model), atol=2e-3)
+
+
 def test_a_subclass_keeps_its_own_computation():
     from kmgpu.engines.jax.kernels.substitution import with_gpu_kernels
 
