@@ -96,19 +96,19 @@ def test_search_works_without_another_host(tab, home):
     assert tab.faults == []
 
 
-def test_chart_text_takes_the_colour_of_each_theme(tab, home):
-    colours = set()
-    for scheme in "light", "dark":
-        tab.emulate_media(color_scheme=scheme)
-        tab.goto(f"{home}index.html")
-        fills = tab.eval_on_selector_all(
-            ".kmgpu-chart text", "all => all.map(text => getComputedStyle(text).fill)"
-        )
-        colour = tab.eval_on_selector("article", "article => getComputedStyle(article).color")
-        assert set(fills) == {colour}
-        colours.add(colour)
-        tab.evaluate("localStorage.clear()")
-    assert len(colours) == 2
+@pytest.mark.parametrize("system, theme", [("light", "default"), ("dark", "slate")])
+def test_chart_text_takes_the_colour_of_each_theme(tab, home, system, theme):
+    tab.emulate_media(color_scheme=system)
+    tab.goto(f"{home}index.html")
+    # A script chooses the theme, at times after the page has loaded.
+    tab.locator(f"body[data-md-color-scheme={theme}]").wait_for()
+    fills = tab.eval_on_selector_all(
+        ".kmgpu-chart text", "all => all.map(text => getComputedStyle(text).fill)"
+    )
+    colour = tab.eval_on_selector("article", "article => getComputedStyle(article).color")
+    assert set(fills) == {colour}
+    red = int(re.search(r"\d+", colour)[0])
+    assert (red > 127) == (system == "dark")
 
 
 def test_markup_in_a_result_is_shown_not_run(tab, home):
