@@ -7,7 +7,8 @@ from typing import Any
 from kmgpu.report import wording
 from kmgpu.report.comparisons import grouped
 from kmgpu.report.scaling_checks import SLOW_LINK_SUITE
-from kmgpu.results import Row, machines_with, read_rows, suite_path
+from kmgpu.report.unchanged import read_rows
+from kmgpu.results import Row, machines_with, suite_path
 from kmgpu.results.scaling.links import Link, link_named
 from kmgpu.results.scaling.runs import Run
 from kmgpu.results.scaling.validation import published_links

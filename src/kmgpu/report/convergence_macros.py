@@ -8,7 +8,10 @@ from kmgpu.report.captions import measured_figure, origin
 from kmgpu.report.convergence_chart import curves_chart
 from kmgpu.report.site import Macro, Site
 from kmgpu.report.table import plain_table
+from kmgpu.report.unchanged import once_while_unchanged
 from kmgpu.results import ResultsError
+
+_read_points = once_while_unchanged(read_points)
 
 
 def macros(site: Site) -> list[Macro]:
@@ -68,7 +71,7 @@ def recipe_value(site: Site, machine: str, name: str) -> str:
 
 
 def _points(site: Site, machine: str) -> list[Point]:
-    return read_points(site.path(machine, SUITE))
+    return _read_points(site.path(machine, SUITE))
 
 
 def _verdict(site: Site, machine: str, method: str) -> Verdict:

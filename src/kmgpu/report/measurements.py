@@ -6,7 +6,8 @@ from pathlib import Path
 from kmgpu.report import wording
 from kmgpu.report.captions import origin, suite_command
 from kmgpu.report.comparisons import Comparison, Entry, comparisons_in
-from kmgpu.results import ResultsError, Row, read_rows
+from kmgpu.report.unchanged import read_rows
+from kmgpu.results import ResultsError, Row
 
 
 @dataclass(frozen=True, kw_only=True)

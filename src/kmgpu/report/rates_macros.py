@@ -5,7 +5,8 @@ from operator import attrgetter
 from kmgpu.report import figures, wording
 from kmgpu.report.comparisons import grouped
 from kmgpu.report.site import Macro, Site
-from kmgpu.results import ResultsError, read_rows
+from kmgpu.report.unchanged import read_rows
+from kmgpu.results import ResultsError
 
 
 def macros(site: Site) -> list[Macro]:

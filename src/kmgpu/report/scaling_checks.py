@@ -8,7 +8,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
 from kmgpu.report import svg, wording
-from kmgpu.results import machines_with, read_rows, suite_path
+from kmgpu.report.unchanged import once_while_unchanged, read_rows
+from kmgpu.results import machines_with, suite_path
 from kmgpu.results.scaling import validation
 from kmgpu.results.scaling.validation import Score, Trial
 
@@ -49,43 +50,77 @@ class Check:
 
 def all_checks(benchmarks: Path) -> dict[str, Check]:
     """By name. Those on kmgpu's own rows are absent until a machine has run the slow-link suite."""
-    published, results = benchmarks / "published", benchmarks / "results"
-    machines, study = [published / "scaling.csv"], [published / "2017" / "throughput.csv"]
+    results = benchmarks / "results"
     own = [
         suite_path(results, machine, SLOW_LINK_SUITE)
         for machine in machines_with(results, SLOW_LINK_SUITE)
     ]
-    own_rows = [row for path in own for row in read_rows(path)]
-    checks: dict[str, Check] = {}
+    checks = _published_checks(benchmarks / "published") | _slow_link_checks(*own)
+    return {name: check for name, check in checks.items() if check.trials}
 
-    def add(
-        name: str, rows: str, given: str, trials: list[Trial], files: list[Path], **targets: float
-    ) -> None:
-        if trials:
-            checks[name] = Check(
-                rows=rows, given=given, trials=trials, files=files, targets=targets
-            )
 
+@once_while_unchanged
+def _published_checks(folder: Path) -> dict[str, Check]:
+    machines, study = [folder / "scaling.csv"], [folder / "2017" / "throughput.csv"]
     others, rates = "the machine's other models", "measured link rates"
-    trials = validation.each_model_hidden(read_rows(machines[0]))
-    add(
-        "published", "Published machines", others, trials, machines, median_error=0.03, error_90=0.1
-    )
-    trials = validation.from_nominal_links(published)
-    add("nominal", "Published machines", "nominal link rates", trials, machines)
-    trials = validation.study_of_2017(published, "keras_imagenet")
-    add("imagenet_2017", "2017, Keras ImageNet", rates, trials, study, median_error=0.12)
-    trials = validation.study_of_2017(published, "keras_cifar10")
-    add("cifar_2017", "2017, Keras CIFAR CNN", rates, trials, study)
-    trials = validation.each_model_hidden(validation.tf_cnn_benchmarks_of_2017(published))
-    add("tf_2017", "2017, tf_cnn_benchmarks", others, trials, study)
-    trials, given = validation.each_method_hidden(own_rows), "the other ways to exchange"
-    add("slow_link", "Slow link, measured", given, trials, own, median_error=0.1)
-    trials, given = validation.slow_links(own_rows), "the limit and the open-link rows"
-    add("slow_link_open", "Slow link, measured", given, trials, own, median_error=0.1)
-    trials = validation.slow_links(own_rows, open_link_shown=False)
-    add("slow_link_alone", "Slow link, measured", "the limit alone", trials, own)
-    return checks
+    return {
+        "published": Check(
+            rows="Published machines",
+            given=others,
+            trials=validation.each_model_hidden(read_rows(machines[0])),
+            files=machines,
+            targets={"median_error": 0.03, "error_90": 0.1},
+        ),
+        "nominal": Check(
+            rows="Published machines",
+            given="nominal link rates",
+            trials=validation.from_nominal_links(folder),
+            files=machines,
+            targets={},
+        ),
+        "imagenet_2017": Check(
+            rows="2017, Keras ImageNet",
+            given=rates,
+            trials=validation.study_of_2017(folder, "keras_imagenet"),
+            files=study,
+            targets={"median_error": 0.12},
+        ),
+        "cifar_2017": Check(
+            rows="2017, Keras CIFAR CNN",
+            given=rates,
+            trials=validation.study_of_2017(folder, "keras_cifar10"),
+            files=study,
+            targets={},
+        ),
+        "tf_2017": Check(
+            rows="2017, tf_cnn_benchmarks",
+            given=others,
+            trials=validation.each_model_hidden(validation.tf_cnn_benchmarks_of_2017(folder)),
+            files=study,
+            targets={},
+        ),
+    }
+
+
+@once_while_unchanged
+def _slow_link_checks(*files: Path) -> dict[str, Check]:
+    rows = [row for path in files for row in read_rows(path)]
+
+    def check(given: str, trials: list[Trial], **targets: float) -> Check:
+        name = "Slow link, measured"
+        return Check(rows=name, given=given, trials=trials, files=[*files], targets=targets)
+
+    return {
+        "slow_link": check(
+            "the other ways to exchange", validation.each_method_hidden(rows), median_error=0.1
+        ),
+        "slow_link_open": check(
+            "the limit and the open-link rows", validation.slow_links(rows), median_error=0.1
+        ),
+        "slow_link_alone": check(
+            "the limit alone", validation.slow_links(rows, open_link_shown=False)
+        ),
+    }
 
 
 def checks_table(checks: Sequence[Check]) -> str:

@@ -10,7 +10,8 @@ from kmgpu.report import wording
 from kmgpu.report.captions import data_link, figure
 from kmgpu.report.comparisons import grouped
 from kmgpu.report.site import Site
-from kmgpu.results import ResultsError, Row, read_rows
+from kmgpu.report.unchanged import read_rows
+from kmgpu.results import ResultsError, Row
 from kmgpu.results.comparing import work_in_run
 from kmgpu.results.reading import read_table
 from kmgpu.results.row import COLUMNS
