@@ -68,9 +68,13 @@ class FitLoop:
         engine = self.step_cache.current("train", self.source).engine
         logs: dict[str, Any] = {}
         data_may_change = coordination.any_worker(runner.may_change_data())
-        last_epoch = None if data_may_change else self.epochs - 1
-        sigterm = self._termination
-        with Prefetcher(self.source, engine, last_epoch, lambda: sigterm.signalled) as prefetcher:
+        with Prefetcher(
+            self.source,
+            engine,
+            last_epoch=self.epochs - 1,
+            is_ending=lambda: self._termination.signalled,
+            data_may_change=data_may_change,
+        ) as prefetcher:
             for epoch in range(start.epoch, self.epochs):
                 if start.stopped:
                     break

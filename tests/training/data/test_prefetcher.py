@@ -1,6 +1,7 @@
 """The way from host arrays to the devices."""
 
 import threading
+from concurrent.futures import wait
 from types import SimpleNamespace
 
 import keras
@@ -123,3 +124,70 @@ def test_a_large_copy_is_shared_among_threads(dtype, monkeypatch):
     assert samples.copy(out) is out
     np.testing.assert_array_equal(out, DATA["x"][indices])
     np.testing.assert_array_equal(samples.copy(), out)
+
+
+def three_epochs(samples, between, copied=None):
+    """The samples of each epoch, in chunks of two batches. `between` runs where callbacks do."""
+    copied = [] if copied is None else copied
+
+    def place(data):
+        copied.append(data.indices)
+        return list(data.copy())
+
+    engine = SimpleNamespace(devices=["gpu:0"], local_replicas=range(1), place=place)
+    source, epochs = ArraySource(samples, None, None, InputOptions(batch_size=2)), []
+    with (
+        tuned(Tuning(parcel_bytes=source.peek().nbytes * 2)),
+        Prefetcher(source, engine, last_epoch=2, data_may_change=True) as prefetcher,
+    ):
+        for epoch in range(3):
+            if epoch:
+                between(epoch, lambda: wait(prefetcher._read_ahead._pending))
+            with prefetcher.epoch(epoch) as chunks:
+                epochs.append(np.concatenate([batch.data for chunk in chunks for batch in chunk]))
+    return epochs
+
+
+def test_the_next_epoch_is_loaded_once_and_before_callbacks_that_leave_it_alone():
+    samples, copied, before = np.arange(11 * 3.0).reshape(11, 3), [], []
+
+    def between(epoch, wait_for_the_prefetcher):
+        wait_for_the_prefetcher()
+        before.append(len(copied))
+
+    np.testing.assert_array_equal(three_epochs(samples, between, copied), [samples] * 3)
+    assert before[0] > 4  # an epoch has four chunks
+    assert sum(indices.size for indices in copied) == 3 * len(samples)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "bool", "object"])
+@pytest.mark.parametrize("changed", [0, 7, 10])
+def test_one_value_that_a_callback_changes_reaches_the_next_epoch(changed, dtype, monkeypatch):
+    monkeypatch.setattr("kmgpu.training.data.early_chunks.PIECE_BYTES", 1)
+    samples = np.ones((11, 3), dtype)
+    expected = [samples.copy()]
+
+    def between(epoch, wait_for_the_prefetcher):
+        wait_for_the_prefetcher()
+        samples[changed, epoch] = 0
+        expected.append(samples.copy())
+
+    np.testing.assert_array_equal(three_epochs(samples, between), expected)
+
+
+def test_a_change_that_a_callback_takes_back_is_never_trained_on(monkeypatch):
+    samples, changed, copy = np.ones((4, 3), "float32"), threading.Event(), LazySamples._copy
+
+    def held_up(self, out):
+        if type(self) is not LazySamples:  # of an epoch that has not begun
+            assert changed.wait(60)
+        return copy(self, out)
+
+    def between(epoch, wait_for_the_prefetcher):
+        samples[:] = 0
+        changed.set()
+        wait_for_the_prefetcher()
+        samples[:] = 1
+
+    monkeypatch.setattr(LazySamples, "_copy", held_up)
+    np.testing.assert_array_equal(three_epochs(samples, between), np.ones((3, 4, 3)))

@@ -134,7 +134,11 @@ class HostBatch:
         return place_together([self], engine)[0]
 
 
-def place_together(batches: Sequence[HostBatch], engine: Engine) -> list[Batch]:
+def place_together(
+    batches: Sequence[HostBatch],
+    engine: Engine,
+    wrap: Callable[[LazySamples], LazySamples] | None = None,
+) -> list[Batch]:
     """Copies equally large batches of the same arrays to the devices, in one transfer."""
     first, unsharded = batches[0], batches[0].unsharded
     if unsharded and len(batches) > 1:
@@ -143,7 +147,7 @@ def place_together(batches: Sequence[HostBatch], engine: Engine) -> list[Batch]:
     sharding = BatchSharding(first.batch_size, len(engine.devices))
     if sharding.padded or cluster.worker_count() > 1:  # the other workers' samples are never read
         indices = indices[:, sharding.indices()[engine.local_replicas].ravel()]
-    data = first.select(indices)
+    data = map_present(wrap, first.select(indices)) if wrap else first.select(indices)
     shapes = _shapes(data)
     if unsharded:
         arrays = {i: for_backend(leaf.of_samples(first.indices)) for i, leaf in unsharded.items()}

@@ -15,6 +15,7 @@ from typing import Any, Self
 from kmgpu.engines.batch_sharding import BatchSharding
 from kmgpu.engines.protocol import Batch, Engine
 from kmgpu.training.data.batches import HostBatch, place_together
+from kmgpu.training.data.early_chunks import EarlyChunk
 from kmgpu.training.data.protocol import Source
 from kmgpu.training.data.read_ahead import ReadAhead
 from kmgpu.training.data.recorder import current_recorder
@@ -28,7 +29,8 @@ MIN_CHUNKS_AHEAD = 2
 # Chunks are smaller on a CPU, where size gains nothing.
 SMALL_CHUNK_DIVISOR = 8
 
-Job = Callable[[], Any]  # returns a chunk or a `StagedBatch`. An empty chunk ends an epoch
+# Returns a chunk, an `EarlyChunk` or a `StagedBatch`. An empty chunk ends an epoch.
+Job = Callable[[], Any]
 
 
 def batches_per_chunk(batch_bytes: int, chunk_bytes: int) -> int:
@@ -43,7 +45,8 @@ def chunks_ahead(chunk_bytes: int, devices: int, threads: int) -> int:
 class Prefetcher:
     """Yields the epochs of a source in order, as chunks that are already on the devices.
 
-    With `last_epoch`, the next epoch of a static source starts to load while this one ends. Once
+    With `last_epoch`, the next epoch of a static source starts to load while this one ends. If
+    `data_may_change` in between, what was loaded early is checked before it is used. Once
     `is_ending()`, an error in the input only ends the epoch: a scheduler's SIGTERM also kills the
     processes that read the input.
     """
@@ -54,6 +57,7 @@ class Prefetcher:
         engine: Engine,
         last_epoch: int | None = None,
         is_ending: Callable[[], bool] = bool,
+        data_may_change: bool = False,
     ) -> None:
         tuning = current_tuning()
         self._source, self._is_ending = source, is_ending
@@ -61,12 +65,14 @@ class Prefetcher:
         recorder = current_recorder()
         self._recorder = recorder if recorder and recorder.source is source else None
         self._engine = self._recorder.timed_engine(engine) if self._recorder else engine
-        self._last_epoch = last_epoch if source.is_static and tuning.across_epochs else None
-        self._across_epochs: Iterator[list[Batch]] | None = None
+        example = source.peek()
+        is_safe = source.is_static and (not data_may_change or EarlyChunk.suits(example))
+        self._last_epoch = last_epoch if is_safe and tuning.across_epochs else None
+        self._data_may_change, self._epoch = data_may_change, 0
+        self._across_epochs: Iterator[list[Batch] | EarlyChunk] | None = None
         self._cleanup = contextlib.ExitStack()
         self._read_ahead: ReadAhead | None = None
 
-        example = source.peek()
         sharding = BatchSharding(example.batch_size, len(engine.devices))
         padded_size = sharding.per_replica_batch_size * sharding.replicas
         batch_bytes = max(example.nbytes * padded_size // example.batch_size, 1)
@@ -81,13 +87,17 @@ class Prefetcher:
         threads = min(tuning.feeder_threads, (os.cpu_count() or 1) if parallel else 1)
         self._depth = chunks_ahead(per_chunk * batch_bytes, len(engine.devices), threads)
         self._threads = min(threads, self._depth)
+        # The feeder's own threads are busy with later chunks when one is due.
+        self._checkers = max(threads, 1)
+        self._checking = ThreadPoolExecutor(self._checkers, thread_name_prefix="kmgpu-check")
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self._read_ahead = None
-        self._cleanup.close()
+        with self._checking:
+            self._cleanup.close()
 
     def may_block(self) -> bool:
         """Whether the next chunk is still up to the user's code, which may wait for a callback."""
@@ -96,12 +106,13 @@ class Prefetcher:
 
     @contextlib.contextmanager
     def epoch(self, epoch: int, skip: int = 0) -> Iterator[Iterator[list[Batch]]]:
+        self._epoch = epoch
         with contextlib.ExitStack() as stack:
             if self._last_epoch is not None:
                 if self._across_epochs is None:
                     jobs = self._static_jobs(range(epoch, self._last_epoch + 1), skip)
                     self._across_epochs = self._cleanup.enter_context(self._prefetch(jobs))
-                chunks = self._across_epochs
+                chunks = self._checked(self._across_epochs, skip, stack)
             elif self._source.is_static:
                 jobs = self._static_jobs(range(epoch, epoch + 1), skip)
                 chunks = stack.enter_context(self._prefetch(jobs))
@@ -110,6 +121,25 @@ class Prefetcher:
                 chunks = self._streamed(stream, stack)
             chunks = itertools.takewhile(bool, chunks)
             yield self._recorder.timed_waits(chunks) if self._recorder else chunks
+
+    def _checked(
+        self, chunks: Iterator[list[Batch] | EarlyChunk], step: int, stack: contextlib.ExitStack
+    ) -> Iterator[list[Batch]]:
+        for chunk in chunks:
+            if isinstance(chunk, EarlyChunk):
+                if not chunk.is_unchanged(self._checking, self._checkers):
+                    break
+                chunk = chunk.batches
+            step += len(chunk)
+            yield chunk
+        else:
+            return
+        # A callback that has changed the arrays will do so again, so nothing more is loaded early.
+        del chunk
+        self._last_epoch = None
+        self._cleanup.close()
+        jobs = self._static_jobs(range(self._epoch, self._epoch + 1), step)
+        yield from stack.enter_context(self._prefetch(jobs))
 
     def _streamed(
         self, stream: Iterator[HostBatch], stack: contextlib.ExitStack
@@ -141,7 +171,9 @@ class Prefetcher:
             with self._source.epoch(epoch, skip) as batches:
                 for _, group in itertools.groupby(batches, lambda batch: batch.batch_size):
                     while chunk := list(itertools.islice(group, self._batches_per_chunk)):
-                        yield functools.partial(place_together, chunk, self._engine)
+                        is_early = self._data_may_change and epoch > self._epoch
+                        place = EarlyChunk.place if is_early else place_together
+                        yield functools.partial(place, chunk, self._engine)
             yield list  # returns the empty chunk
             skip = 0
 

@@ -1,0 +1,73 @@
+"""Chunks that are copied before their epoch begins, while a callback may still change the arrays.
+
+Each keeps hashes of what was copied. Comparing those with the arrays takes far less time than
+starting to prefetch only once the callbacks have run.
+"""
+
+import math
+from concurrent.futures import Executor
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import keras
+import numpy as np
+import xxhash
+
+from kmgpu.engines.protocol import Batch, Engine
+from kmgpu.training.data.batches import HostBatch, LazySamples, place_together
+
+# Small enough to give every thread a piece of one chunk, and to stay in a core's cache.
+PIECE_BYTES = 2**20
+
+
+class _Piece(NamedTuple):
+    samples: LazySamples
+    hash: bytes
+
+    def is_unchanged(self) -> bool:
+        return _hash(self.samples.copy()) == self.hash
+
+
+@dataclass(frozen=True, slots=True)
+class _HashedSamples(LazySamples):
+    """It hashes the copy, since a callback may be changing the array at that moment."""
+
+    pieces: list[_Piece]
+
+    def copy(self, out: np.ndarray | None = None) -> np.ndarray:
+        copied, indices = LazySamples.copy(self, out), self.indices.ravel()
+        rows = copied.reshape(len(indices), math.prod(self.array.shape[1:]))
+        count = max(1, PIECE_BYTES // max(rows[0].nbytes, 1))
+        for start in range(0, len(rows), count):
+            samples = LazySamples(self.array, indices[start : start + count], self.dtype)
+            self.pieces.append(_Piece(samples, _hash(rows[start : start + count])))
+        return copied
+
+
+@dataclass(frozen=True)
+class EarlyChunk:
+    batches: list[Batch]
+    pieces: list[_Piece]
+
+    @staticmethod
+    def suits(batch: HostBatch) -> bool:
+        arrays = (array for array in keras.tree.flatten(batch.arrays) if array is not None)
+        return all(isinstance(array, np.ndarray) and not array.dtype.hasobject for array in arrays)
+
+    @classmethod
+    def place(cls, batches: list[HostBatch], engine: Engine) -> Self:
+        pieces: list[_Piece] = []
+
+        def hashed(samples: LazySamples) -> LazySamples:
+            return _HashedSamples(samples.array, samples.indices, samples.dtype, pieces)
+
+        return cls(place_together(batches, engine, hashed), pieces)
+
+    def is_unchanged(self, executor: Executor, threads: int) -> bool:
+        """Whether the arrays still hold what is on the devices."""
+        shares = (self.pieces[first::threads] for first in range(threads))
+        return all(executor.map(lambda share: all(map(_Piece.is_unchanged, share)), shares))
+
+
+def _hash(array: np.ndarray) -> bytes:
+    return xxhash.xxh3_128_digest(array.reshape(-1).view("uint8").data)
