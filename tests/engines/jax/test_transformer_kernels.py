@@ -93,6 +93,49 @@ def test_cross_entropy_with_large_logits_and_labels_that_are_no_class():
         np.testing.assert_allclose(ours, stock, rtol=1e-5, atol=1e-5)
 
 
+def test_cross_entropy_with_classes_that_are_ruled_out():
+    import jax
+
+    from kmgpu.engines.jax.kernels.cross_entropy import sparse_categorical_crossentropy
+
+    logits = np.full((2, 2051), -np.inf, "float32")
+    logits[:, [5, 2000]] = np.log([[1, 3], [4, 4]])
+
+    def losses(logits):
+        return sparse_categorical_crossentropy(None, np.array([5, 2000]), logits, from_logits=True)
+
+    values, pull_back = jax.vjp(losses, jax.numpy.asarray(logits))
+    expected = np.zeros_like(logits)
+    expected[:, [5, 2000]] = [[-0.75, 0.75], [0.5, -0.5]]
+    np.testing.assert_allclose(values, np.log([4, 2]), rtol=1e-6)
+    np.testing.assert_allclose(pull_back(np.ones(2, "float32"))[0], expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("approximate", [False, True])
+def test_gelu_keeps_its_values(approximate):
+    x = np.linspace(-9, 9, 2 * 3 * 50, dtype="float16").reshape(2, 3, 50)
+    for stock, ours in both_ways(lambda x: ops.gelu(x, approximate), x):
+        np.testing.assert_allclose(ours, stock, rtol=4e-3, atol=1e-2)
+
+
+def test_cudnn_gets_odd_lengths_unpadded(monkeypatch):
+    import jax
+    from jax._src.cudnn import fused_attention_stablehlo as cudnn
+
+    from kmgpu.engines.jax.kernels.substitution import with_gpu_kernels
+
+    monkeypatch.setattr("kmgpu.engines.jax.kernels.attention.IMPLEMENTATION", "cudnn")
+    monkeypatch.setattr(cudnn, "check_cudnn_version", lambda: 91900)
+    monkeypatch.setattr(cudnn, "check_compute_capability", lambda _: True)
+    monkeypatch.setattr(cudnn, "is_cuda_compute_capability_equal", lambda _: False)
+    check = cudnn.check_is_flash_attention
+    gradient = jax.grad(lambda x: ops.dot_product_attention(x, x, x).sum())
+    text = str(jax.make_jaxpr(with_gpu_kernels(gradient))(jax.numpy.ones((2, 7, 3, 8), "bfloat16")))
+    assert "dot_product_attention_bwd" in text
+    assert "[2,8,3,8]" not in text
+    assert cudnn.check_is_flash_attention is check
+
+
 @pytest.mark.parametrize("options", [{}, PARTITIONED_BY_KMGPU])
 def test_a_language_model_stays_sharded_and_exact(options, monkeypatch):
     monkeypatch.setattr("kmgpu.engines.jax.looping.on_gpus", lambda _: True)

@@ -1,16 +1,23 @@
 """Everything that kmgpu uses of JAX beyond its public API. Any release may change these."""
 
-from collections.abc import Callable
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import jax.extend
 from jax._src import compilation_cache, distributed, xla_bridge
 from jax._src.array import ArrayImpl
+from jax._src.cudnn import fused_attention_stablehlo
 from jax._src.lib import _jax
 from jax.interpreters.batching import fancy_primitive_batchers as batching_rules
 
+from kmgpu.keras_compat.patching import replace_attribute
+
 __all__ = [
+    "attention_without_bias",
     "batching_rules",
     "bind_gloo",
     "has_compilation_cache",
@@ -22,6 +29,23 @@ __all__ = [
 def uncommitted(array: jax.Array) -> jax.Array:
     """The same buffer of one device, as an array that JAX may combine with those of any other."""
     return ArrayImpl(array.aval, array.sharding, [array], committed=False)
+
+
+@contextlib.contextmanager
+def attention_without_bias() -> Iterator[None]:
+    """Inside, JAX differentiates cuDNN's attention at odd lengths.
+
+    Only a bias needs even lengths, but JAX takes its own placeholder for a bias.
+    """
+    check = fused_attention_stablehlo.check_is_flash_attention
+
+    @functools.wraps(check)
+    def without_bias(*args: Any, **kwargs: Any) -> None:
+        check(**inspect.signature(check).bind(*args, **kwargs).arguments | {"has_bias": False})
+
+    with contextlib.ExitStack() as undo:
+        replace_attribute(undo, fused_attention_stablehlo, check.__name__, without_bias)
+        yield
 
 
 def bind_gloo(host: str) -> None:

@@ -71,7 +71,11 @@ def mapping_axes(
 
 
 def reduction(
-    node: Node, axes: Iterable[int], partial: Partial | None, keepdims: bool = False
+    node: Node,
+    axes: Iterable[int],
+    partial: Partial | None,
+    keepdims: bool = False,
+    operands: int = 1,
 ) -> Iterator[Partition]:
     """With no `partial`, the reduced axes cannot be sharded."""
     rank = rank_of(node.inputs[0])
@@ -79,7 +83,7 @@ def reduction(
     for axis in range(rank):
         if axis not in reduced:
             target = axis if keepdims else axis - sum(a < axis for a in reduced)
-            yield partition(node, [axis], target)
+            yield partition(node, [axis] * operands, target)
         elif partial:
             yield partition(node, [axis], partial)
 

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from kmgpu.engines.jax.kernels.operations import is_16_bit
+from kmgpu.engines.jax.private_api import attention_without_bias
 from kmgpu.engines.protocol import Tensor
 
 # With fewer scores for each head, checking the mask takes longer than skipping scores saves.
@@ -68,8 +69,14 @@ def dot_product_attention(
     # Outside the branches, whose results would otherwise include copies of the keys and values.
     lengths = jnp.where(is_padding | is_causal_padding, lengths, keys)
     inputs = query, _no_gradient_beyond(key, lengths), _no_gradient_beyond(value, lengths)
-    branches = [with_stock, *(functools.partial(fused, c, lengths) for c in (is_causal, True))]
+    # Every branch writes all that any of them keeps for the backward pass, so Keras's keeps little.
+    lean_stock = jax.checkpoint(with_stock, prevent_cse=False, policy=_is_cudnn)
+    branches = [lean_stock, *(functools.partial(fused, c, lengths) for c in (is_causal, True))]
     return lax.switch(jnp.where(is_causal_padding, 2, is_padding), branches, *map(shard, inputs))
+
+
+def _is_cudnn(primitive: Any, *_: Any, **__: Any) -> bool:
+    return primitive.name.startswith("dot_product_attention")
 
 
 def _fused(
@@ -77,28 +84,28 @@ def _fused(
 ) -> jax.Array:
     """`lengths` counts each sample's keys."""
     (batch_size, queries), keys = inputs[0].shape[:2], inputs[1].shape[1]
-    query, key, value = (shard(_padded_to_even_length(x)) for x in inputs)
-    options: dict[str, Any] = {}
-    if lengths is None and keys % 2:
-        lengths = jnp.full(batch_size, keys, "int32")
+    counts = {}
     if lengths is not None:
-        options["key_value_seq_lengths"] = shard(lengths)
-        options["query_seq_lengths"] = shard(jnp.full(batch_size, query.shape[1], "int32"))
-    outputs = jax.nn.dot_product_attention(
-        query,
-        key,
-        value,
-        scale=scale,
-        is_causal=is_causal,
-        implementation=IMPLEMENTATION,
-        **options,
-    )
-    return outputs[:, :queries]
+        counts["key_value_seq_lengths"] = shard(lengths)
+        counts["query_seq_lengths"] = shard(jnp.full(batch_size, queries, "int32"))
+    options = {"scale": scale, "is_causal": is_causal, "implementation": IMPLEMENTATION}
+    attend = functools.partial(jax.nn.dot_product_attention, **options)
+    if queries % 2 or keys % 2:
+        return _at_odd_lengths(attend, counts, *map(shard, inputs))
+    return attend(*map(shard, inputs), **counts)
 
 
-def _padded_to_even_length(x: jax.Array) -> jax.Array:
-    """JAX differentiates cuDNN's attention for no other length."""
-    return jnp.pad(x, [(0, 0), (0, 1), (0, 0), (0, 0)]) if x.shape[1] % 2 else x
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _at_odd_lengths(attend: Callable, counts: dict, *inputs: jax.Array) -> jax.Array:
+    return attend(*inputs, **counts)
+
+
+def _forward_at_odd_lengths(attend: Callable, counts: dict, *inputs: jax.Array) -> tuple:
+    with attention_without_bias():
+        return jax.vjp(functools.partial(attend, **counts), *inputs)
+
+
+_at_odd_lengths.defvjp(_forward_at_odd_lengths, lambda _, pull_back, dy: (None, *pull_back(dy)))
 
 
 @jax.custom_jvp

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from kmgpu.engines.protocol import Tensor
@@ -21,20 +22,46 @@ def sparse_categorical_crossentropy(
     labels, classes = jnp.asarray(target, "int32"), output.shape[-1]
     if labels.shape != output.shape[:-1]:
         return stock(target, output, from_logits, axis)
+    return jnp.where((labels >= 0) & (labels < classes), _loss(output, labels), 0)  # as in Keras
+
+
+@jax.custom_jvp
+def _loss(logits: jax.Array, labels: jax.Array) -> jax.Array:
+    return _logsumexp(logits) - _at(logits, labels)
+
+
+@_loss.defjvp
+def _loss_jvp(primals: tuple, tangents: tuple) -> tuple:
+    """The softmax is computed again from the logits, in the kernel that needs it."""
+    (logits, labels), (d_logits, _) = primals, tangents
+    total = _logsumexp(logits)
     # Not a gather, whose gradient would be a scatter into an array of the logits' size.
-    is_label = lax.broadcasted_iota("int32", output.shape, output.ndim - 1) == labels[..., None]
-    loss = _logsumexp(output) - jnp.where(is_label, output, 0).sum(-1)
-    return jnp.where((labels >= 0) & (labels < classes), loss, 0)  # as with Keras's one-hot
+    is_label = lax.broadcasted_iota("int32", logits.shape, logits.ndim - 1) == labels[..., None]
+    slopes = jnp.exp(logits - total[..., None]) - is_label
+    return total - _at(logits, labels), (slopes * d_logits).sum(-1)
+
+
+def _at(logits: jax.Array, labels: jax.Array) -> jax.Array:
+    return jnp.take_along_axis(logits, labels[..., None], -1, mode="clip")[..., 0]
 
 
 @jax.custom_jvp
 def _logsumexp(x: jax.Array) -> jax.Array:
-    return jax.nn.logsumexp(x, -1)
+    """It reads `x` once, where finding the maximum first would read it twice."""
+    nothing = np.float32(-np.inf), np.float32(0)
+    largest, total = lax.reduce((x, jnp.ones_like(x)), nothing, _merged, (x.ndim - 1,))
+    return largest + jnp.log(total)
 
 
 @_logsumexp.defjvp
 def _logsumexp_jvp(primals: tuple, tangents: tuple) -> tuple:
-    """The softmax is computed again from the logits, in the kernel that needs it."""
     (x,), (dx,) = primals, tangents
     total = _logsumexp(x)
     return total, (jnp.exp(x - total[..., None]) * dx).sum(-1)
+
+
+def _merged(first: tuple, second: tuple) -> tuple[jax.Array, jax.Array]:
+    """Each part is its maximum, and the sum of its exponentials once that is subtracted."""
+    (a, sum_a), (b, sum_b) = first, second
+    ratio = jnp.exp(jnp.where(a == b, 0, -abs(a - b)))  # both may be -inf
+    return jnp.maximum(a, b), jnp.where(a > b, sum_a + ratio * sum_b, sum_b + ratio * sum_a)

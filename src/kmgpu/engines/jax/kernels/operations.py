@@ -57,11 +57,22 @@ def add_bias(stock: Callable, x: Tensor, bias: Tensor) -> Tensor:
 
 
 def gelu(stock: Callable, x: Tensor, approximate: bool = True) -> Tensor:
-    """`erf` is far cheaper than JAX's `erfc`, and differs by less than 1e-6."""
-    if approximate or not is_16_bit(x):
+    if not is_16_bit(x):
         return stock(x, approximate)
-    wide = _as_matrix(x, x.ndim - 1).astype("float32")  # as the product before it has it
-    return (0.5 * wide * (1 + lax.erf(wide * math.sqrt(0.5)))).astype(x.dtype).reshape(x.shape)
+    matrix = _as_matrix(x, x.ndim - 1)  # as the product before it has it
+    return (_tanh_gelu if approximate else _erf_gelu)(matrix).reshape(x.shape)
+
+
+def _erf_gelu(x: jax.Array) -> jax.Array:
+    """`erf` is far cheaper than JAX's `erfc`, and differs by less than 1e-6."""
+    wide = x.astype("float32")
+    return (0.5 * wide * (1 + lax.erf(wide * math.sqrt(0.5)))).astype(x.dtype)
+
+
+@jax.checkpoint
+def _tanh_gelu(x: jax.Array) -> jax.Array:
+    """XLA would store the tanh for the backward pass. Computing it again is faster."""
+    return jax.nn.gelu(x.astype("float32"), approximate=True).astype(x.dtype)
 
 
 def relu(stock: Callable, x: Tensor) -> Tensor:
