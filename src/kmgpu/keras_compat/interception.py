@@ -31,12 +31,15 @@ RANDOM_FUNCTIONS = (
     "uniform",
 )
 _OPS = getattr(backend, "ops", backend)  # Keras 3.16 moved them
+_RNN = backend if hasattr(backend, "lstm") else backend.rnn  # and these
 OPERATIONS = {
     "add": _OPS.numpy,
+    "bidirectional_lstm": _RNN,
     "conv": _OPS.nn,
     "dot_product_attention": _OPS.nn,
     "einsum": _OPS.numpy,
     "gelu": _OPS.nn,
+    "lstm": _RNN,
     "matmul": _OPS.numpy,
     "max": _OPS.numpy,
     "min": _OPS.numpy,

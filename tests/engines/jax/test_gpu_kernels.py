@@ -1,5 +1,7 @@
 """The forms that replace stock layers on GPUs give the stock layers' values and gradients."""
 
+import sys
+
 import keras
 import numpy as np
 import pytest
@@ -9,6 +11,7 @@ import kmgpu
 from kmgpu.correctness.parts import compiled
 from tests.training.support import (
     PARTITIONED_BY_KMGPU,
+    assert_close,
     assert_exact,
     compiled_training_step,
     first_batch,
@@ -307,3 +310,38 @@ def test_each_form_can_be_left_out_alone(monkeypatch):
         other, folds = FORMS[FORMS.index(form) - 1], form == "folding"
         ways = (with_gpu_kernels(uses[form], folds, without=it) for it in (form, other))
         assert [str(jax.make_jaxpr(way)()) == stock for way in ways] == [True, False], form
+
+
+@pytest.mark.parametrize(("batch_size", "seen"), [(8, 4), (7, 7)])
+def test_cudnns_lstm_gets_each_devices_own_samples(batch_size, seen, monkeypatch):
+    from jax.experimental import rnn
+
+    sizes = []
+
+    def in_plain_jax(x, h, c, weights, lengths, dropout, **shapes):
+        sizes.append(len(x))
+        unpacked = rnn.unpack_lstm_weights(weights, **shapes)
+        return rnn.lstm_ref(x, h, c, *unpacked, lengths, dropout=dropout, **shapes)
+
+    monkeypatch.setattr("kmgpu.engines.jax.looping.on_gpus", lambda _: True)
+    x, y = np.random.default_rng(8).normal(size=(2, batch_size, 3, 2)).astype("float32")
+
+    def trained(trainer):
+        keras.utils.set_random_seed(0)
+        both_ways = layers.Bidirectional(layers.LSTM(4, return_sequences=True))
+        masked = [layers.Masking(), layers.LSTM(2, return_sequences=True)]
+        one_way = layers.LSTM(2, return_sequences=True)
+        model = keras.Sequential([keras.Input((3, 2)), both_ways, one_way, *masked])
+        model.compile(keras.optimizers.SGD(9.0), "mse")
+        trainer(model).fit(x, y, verbose=0)
+        return model.get_weights()
+
+    def with_cudnn(model):
+        keras_rnn = sys.modules["keras.src.backend.jax.rnn"]
+        monkeypatch.setattr(keras_rnn, "_is_gpu_available", lambda: True)
+        monkeypatch.setattr(rnn, "lstm", in_plain_jax)
+        return kmgpu.Trainer(model, 2)
+
+    expected = trained(lambda model: model)
+    assert_close(trained(with_cudnn), expected, 1e-5)
+    assert sizes[-2:] == [seen] * 2

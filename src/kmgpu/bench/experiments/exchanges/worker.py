@@ -8,13 +8,7 @@ import keras
 
 import kmgpu
 from kmgpu.bench.experiments.exchanges.methods import METHODS
-from kmgpu.bench.experiments.ranks.methods import (
-    CUSTOM_STEP,
-    FUSED_STEPS,
-    INEXACT,
-    Trained,
-    compare,
-)
+from kmgpu.bench.experiments.ranks.methods import INEXACT, WITH_OWN_REFERENCE, Trained, compare
 from kmgpu.bench.experiments.ranks.training import train
 from kmgpu.engines import create_engine
 from kmgpu.engines.devices import Simulated
@@ -23,7 +17,7 @@ from kmgpu.engines.devices import Simulated
 def check_devices(method: str, count: int, kind: str) -> dict[str, Any]:
     """The `RankCheck` of `method` on `count` devices of that kind."""
     _set_up(count, kind)
-    exact = _on_one_device(method if method in (CUSTOM_STEP, FUSED_STEPS) else "all_reduce")
+    exact = _on_one_device(method if method in WITH_OWN_REFERENCE else "all_reduce")
     expected = train(method, Simulated(count), METHODS[method]) if method in INEXACT else exact
     # One process has one model, which stands for all its replicas.
     replicas = [train(method, count, METHODS[method])] * count

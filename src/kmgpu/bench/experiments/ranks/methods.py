@@ -12,6 +12,7 @@ from kmgpu.results.ranks import DIFFERS, SAME, RankCheck
 RANK_COUNTS = (2, 3)
 CUSTOM_STEP = "custom_step"  # WGAN-GP, where the others train a model with Keras's own step
 FUSED_STEPS = "fused_steps"  # on JAX's GPUs, a loop of CUDA graphs with the collectives inside
+LSTM = "lstm"  # on GPUs, cuDNN's kernels on each rank's own samples
 SHARD_WEIGHTS = "shard_weights"  # on JAX only
 # The Trainer's arguments.
 EXACT: dict[str, dict[str, Any]] = {
@@ -19,6 +20,7 @@ EXACT: dict[str, dict[str, Any]] = {
     "copies": {"exchange": "copies"},
     CUSTOM_STEP: {},
     FUSED_STEPS: {},
+    LSTM: {},
     "shard_optimizer": {"shard": "optimizer"},
     SHARD_WEIGHTS: {"shard": "weights"},
 }
@@ -27,6 +29,8 @@ INEXACT: dict[str, dict[str, Any]] = {
     "local_sgd": {"local_steps": 2},
 }
 METHODS = EXACT | INEXACT
+# The others train one model alike, and share its reference.
+WITH_OWN_REFERENCE = (CUSTOM_STEP, FUSED_STEPS, LSTM)
 # TF32 would hide a small fault.
 FULL_PRECISION = {"JAX_DEFAULT_MATMUL_PRECISION": "highest", "NVIDIA_TF32_OVERRIDE": "0"}
 _ROUNDING = 5e-5
@@ -51,8 +55,7 @@ def result_path(folder: Path, method: str, rank: int) -> Path:
 
 
 def exact_path(folder: Path, method: str) -> Path:
-    trains_its_own_way = method in (CUSTOM_STEP, FUSED_STEPS)
-    return folder / (f"exact-{method}.npz" if trains_its_own_way else "exact.npz")
+    return folder / (f"exact-{method}.npz" if method in WITH_OWN_REFERENCE else "exact.npz")
 
 
 def reference_path(folder: Path, method: str) -> Path:

@@ -5,10 +5,17 @@ from typing import Any
 
 import keras
 import numpy as np
+from keras import layers
 
 import kmgpu
 from kmgpu import cluster
-from kmgpu.bench.experiments.ranks.methods import CUSTOM_STEP, FUSED_STEPS, SHARD_WEIGHTS
+from kmgpu.bench.experiments.ranks.methods import (
+    CUSTOM_STEP,
+    FUSED_STEPS,
+    LSTM,
+    SHARD_WEIGHTS,
+    WITH_OWN_REFERENCE,
+)
 from kmgpu.correctness.parts import regression
 from kmgpu.correctness.steps import WassersteinGAN
 from kmgpu.engines.devices import Simulated
@@ -17,6 +24,8 @@ from kmgpu.tuning import Tuning, tuned
 
 # Two steps an epoch. Neither 2 nor 3 divides the batch, so one rank's shard is padded.
 _BATCH, _SAMPLES, _FEATURES = 35, 70, 48
+# The ranks divide this batch, which cuDNN needs to run on shards. The last has 34 samples.
+_LSTM_BATCH = 36
 # Both large kernels are sharded, and neither 2 nor 3 divides an axis of the second.
 _WIDTHS = 95, 65
 
@@ -26,15 +35,13 @@ def _model(method: str, seed: int) -> keras.Model:
     keras.utils.set_random_seed(seed)
     if method == CUSTOM_STEP:
         return WassersteinGAN()
-    model = keras.Sequential(
-        [
-            keras.Input((_FEATURES,)),
-            keras.layers.Dense(_WIDTHS[0], use_bias=False),
-            keras.layers.BatchNormalization(),
-            keras.layers.Dense(_WIDTHS[1], activation="tanh"),
-            keras.layers.Dense(8),
-        ]
-    )
+    if method == LSTM:
+        both_ways = layers.Bidirectional(layers.LSTM(16, return_sequences=True))
+        hidden = [layers.Reshape((6, -1)), both_ways, layers.LSTM(16)]
+    else:
+        hidden = [layers.Dense(_WIDTHS[0], use_bias=False), layers.BatchNormalization()]
+        hidden.append(layers.Dense(_WIDTHS[1], activation="tanh"))
+    model = keras.Sequential([keras.Input((_FEATURES,)), *hidden, layers.Dense(8)])
     model.compile(keras.optimizers.SGD(0.02, momentum=0.9), "mse")
     return model
 
@@ -52,12 +59,13 @@ def train(
     data = [regression(_SAMPLES)["x"]] if method == CUSTOM_STEP else [x, y]
     # The first epoch's steps are single, and XLA captures a loop's graph on its second call.
     epochs, steps_per_call = (5, 2) if method == FUSED_STEPS else (2, 0)
+    batch_size = _LSTM_BATCH if method == LSTM else _BATCH
     with tuned(Tuning(steps_per_call=steps_per_call)):
-        trainer.fit(*data, batch_size=_BATCH, epochs=epochs, shuffle=False, verbose=0)
+        trainer.fit(*data, batch_size=batch_size, epochs=epochs, shuffle=False, verbose=0)
     if "shard" in options and devices and not any(map(storage_of, model.optimizer.variables)):
         raise RuntimeError("nothing was sharded")
     parts = {"change": _weights(model) - before}
-    is_common_reference = devices is None and method not in (CUSTOM_STEP, FUSED_STEPS)
+    is_common_reference = devices is None and method not in WITH_OWN_REFERENCE
     if method in ("all_reduce", SHARD_WEIGHTS) or is_common_reference:  # the others' are alike
         parts["predictions"] = trainer.predict(x, batch_size=_BATCH, verbose=0)
         parts["loss"] = np.asarray(trainer.evaluate(x, y, batch_size=_BATCH, verbose=0))

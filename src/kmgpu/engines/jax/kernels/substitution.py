@@ -16,6 +16,7 @@ from kmgpu.engines.jax.kernels import (
     cross_entropy,
     folding,
     operations,
+    recurrent,
 )
 from kmgpu.engines.jax.kernels.layer_norm import standardized
 from kmgpu.engines.jax.kernels.max_pool import MAX_WINDOW_PLACES, Axis, max_pool
@@ -78,6 +79,9 @@ class GpuKernels(Interceptor):
         self._left_stock = _REPLACED[without] if without else ()
         self._by_samples = by_samples
         self._operations = _OPERATIONS | ({"conv": folding.conv} if on_hopper else {})
+        if by_samples:
+            lstm = functools.partial(recurrent.lstm, by_samples)
+            self._operations |= dict.fromkeys(["lstm", "bidirectional_lstm"], lstm)
         self._fuses_dropout = on_hopper and without != "attention"
         self._after_convolution = False
 
