@@ -44,6 +44,7 @@ OPERATIONS = {
     "max": _OPS.numpy,
     "min": _OPS.numpy,
     "relu": _OPS.nn,
+    "repeat": _OPS.numpy,
     "sparse_categorical_crossentropy": _OPS.nn,
     "zeros": _OPS.numpy,
 }

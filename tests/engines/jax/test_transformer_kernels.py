@@ -72,7 +72,29 @@ def test_attention_takes_flags_only_where_they_equal_the_mask(mask, is_causal, f
     for stock, ours in both_ways(attend, *inputs):
         np.testing.assert_allclose(np.float32(ours), np.float32(stock), atol=0.02, rtol=0.02)
     jax.effects_barrier()
-    assert ran == forms
+    assert set(ran) == set(forms)
+
+
+@pytest.mark.parametrize(("value_heads", "heads_seen"), [(2, 2), (3, 6)])
+def test_attention_takes_keys_and_values_before_their_heads_are_repeated(
+    value_heads, heads_seen, monkeypatch
+):
+    import jax
+
+    from kmgpu.engines.jax.kernels import attention
+
+    seen, fused = set(), attention._fused
+    monkeypatch.setattr(attention, "_fused", lambda *it: seen.add(it[-1].shape[2]) or fused(*it))
+
+    def attend(query, *inputs):
+        key, value = (ops.repeat(x, 6 // x.shape[2], axis=2) for x in inputs)
+        return ops.dot_product_attention(query, key, value, mask=ops.array(CAUSAL[None, None]))
+
+    normal = np.random.default_rng(1).standard_normal
+    inputs = [normal((2, LENGTH, n, 8)).astype(jax.numpy.bfloat16) for n in (6, 2, value_heads)]
+    for stock, ours in both_ways(attend, *inputs):
+        np.testing.assert_allclose(np.float32(ours), np.float32(stock), atol=0.04, rtol=0.02)
+    assert seen == {heads_seen}
 
 
 def test_a_padded_vocabulary_changes_neither_logits_nor_gradients():
@@ -118,9 +140,11 @@ def test_gelu_keeps_its_values(approximate):
         np.testing.assert_allclose(ours, stock, rtol=4e-3, atol=1e-2)
 
 
-def test_cudnn_gets_odd_lengths_unpadded(monkeypatch):
+@pytest.mark.parametrize(("length", "masked", "forms"), [(7, False, 1), (7, True, 2), (8, True, 3)])
+def test_cudnn_runs_forward_once_and_unpadded_for_each_form(length, masked, forms, monkeypatch):
     import jax
     from jax._src.cudnn import fused_attention_stablehlo as cudnn
+    from jax.interpreters.partial_eval import dce_jaxpr
 
     from kmgpu.engines.jax.kernels.substitution import with_gpu_kernels
 
@@ -128,11 +152,22 @@ def test_cudnn_gets_odd_lengths_unpadded(monkeypatch):
     monkeypatch.setattr(cudnn, "check_cudnn_version", lambda: 91900)
     monkeypatch.setattr(cudnn, "check_compute_capability", lambda _: True)
     monkeypatch.setattr(cudnn, "is_cuda_compute_capability_equal", lambda _: False)
-    check = cudnn.check_is_flash_attention
-    gradient = jax.grad(lambda x: ops.dot_product_attention(x, x, x).sum())
-    text = str(jax.make_jaxpr(with_gpu_kernels(gradient))(jax.numpy.ones((2, 7, 3, 8), "bfloat16")))
-    assert "dot_product_attention_bwd" in text
-    assert "[2,8,3,8]" not in text
+
+    def calls_in(jaxpr):
+        for equation in jaxpr.eqns:
+            if equation.primitive.name.startswith("dot_product_attention"):
+                yield equation.primitive.name.split("_")[3], equation.invars[0].aval.shape
+            for inner in jax.extend.core.jaxprs_in_params(equation.params):
+                yield from calls_in(inner)
+
+    def total(x, mask):
+        return ops.dot_product_attention(x, x, x, mask=mask if masked else None).sum()
+
+    x, check = jax.numpy.ones((2, length, 3, 8), "bfloat16"), cudnn.check_is_flash_attention
+    step = with_gpu_kernels(jax.value_and_grad(total))
+    traced = jax.make_jaxpr(step)(x, np.ones((2, 1, length, length), bool))
+    calls = list(calls_in(dce_jaxpr(traced.jaxpr, True)[0]))
+    assert calls == [("fwd", x.shape)] * forms + [("bwd", x.shape)] * forms
     assert cudnn.check_is_flash_attention is check
 
 

@@ -5,13 +5,14 @@ it skips the masked scores. The mask's values exist only when the step runs, so 
 """
 
 import functools
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
+from kmgpu.engines.jax.kernels import branches
 from kmgpu.engines.jax.kernels.operations import is_16_bit
 from kmgpu.engines.jax.private_api import attention_without_bias
 from kmgpu.engines.protocol import Tensor
@@ -19,6 +20,27 @@ from kmgpu.engines.protocol import Tensor
 # With fewer scores for each head, checking the mask takes longer than skipping scores saves.
 FEWEST_SCORES = 256**2
 IMPLEMENTATION = "cudnn"
+
+
+class RepeatedHeads:
+    """Grouped-query attention repeats the heads of its keys and values. cuDNN needs no copies."""
+
+    def __init__(self) -> None:
+        self._latest: deque[tuple[jax.Array, jax.Array]] = deque(maxlen=2)  # copies and originals
+
+    def repeat(self, stock: Callable, x: Tensor, repeats: Any, axis: int | None = None) -> Tensor:
+        copies = stock(x, repeats, axis=axis)
+        if is_16_bit(x) and x.ndim == 4 and axis in (2, -2) and isinstance(repeats, int):
+            self._latest.append((copies, x))
+        return copies
+
+    def originals(self, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        """The two before they were repeated, if both just were, and alike."""
+        found = [x for given in (key, value) for copies, x in self._latest if copies is given]
+        self._latest.clear()
+        if len(found) == 2 and found[0].shape == found[1].shape:
+            return found[0], found[1]
+        return key, value
 
 
 def dot_product_attention(
@@ -36,25 +58,25 @@ def dot_product_attention(
 ) -> Tensor:
     """`shard` shards the first axis, since JAX assumes that cuDNN's arguments are sharded alike."""
 
-    def with_stock(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def with_stock(mask: Tensor, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         options = scale, is_causal, flash_attention, attn_logits_soft_cap
         return stock(query, key, value, bias, mask, *options)
 
     inputs = query, key, value
     is_plain = bias is None and attn_logits_soft_cap is None and flash_attention is not False
     if not (is_plain and all(is_16_bit(x) and x.ndim == 4 for x in inputs)):
-        return with_stock(*inputs)
+        return with_stock(mask, *inputs)
     batch_size, queries, keys = len(query), query.shape[1], key.shape[1]
     fused = functools.partial(_fused, shard, scale)
     try:
         jax.eval_shape(functools.partial(fused, is_causal, None), *inputs)
     except (NotImplementedError, RuntimeError, TypeError, ValueError):  # cuDNN is absent or refuses
-        return with_stock(*inputs)
+        return with_stock(mask, *inputs)
     if mask is None:
         return fused(is_causal, None, *inputs)
     is_shared_by_heads = getattr(mask, "ndim", 0) == 4 and mask.shape[1] == 1
     if not is_shared_by_heads or mask.dtype != bool or queries * keys < FEWEST_SCORES:
-        return with_stock(*inputs)
+        return with_stock(mask, *inputs)
 
     allowed = jnp.broadcast_to(mask[:, 0], (batch_size, queries, keys))
     lengths = allowed[:, -1].sum(-1, dtype="int32")
@@ -66,17 +88,15 @@ def dot_product_attention(
     is_causal_padding = ((allowed == (padding & causal)) & sees_a_key).all()
     if queries % 2 or keys % 2:  # in a branch, Keras would find out too late that cuDNN refuses
         flash_attention = False
-    # Outside the branches, whose results would otherwise include copies of the keys and values.
     lengths = jnp.where(is_padding | is_causal_padding, lengths, keys)
     inputs = query, _no_gradient_beyond(key, lengths), _no_gradient_beyond(value, lengths)
-    # Every branch writes all that any of them keeps for the backward pass, so Keras's keeps little.
-    lean_stock = jax.checkpoint(with_stock, prevent_cse=False, policy=_is_cudnn)
-    branches = [lean_stock, *(functools.partial(fused, c, lengths) for c in (is_causal, True))]
-    return lax.switch(jnp.where(is_causal_padding, 2, is_padding), branches, *map(shard, inputs))
-
-
-def _is_cudnn(primitive: Any, *_: Any, **__: Any) -> bool:
-    return primitive.name.startswith("dot_product_attention")
+    forms = (
+        lambda masks, *inputs: with_stock(masks[0], *inputs),
+        lambda masks, *inputs: fused(is_causal, masks[1], *inputs),
+        lambda masks, *inputs: fused(True, masks[1], *inputs),
+    )
+    index = jnp.where(is_causal_padding, 2, is_padding)
+    return branches.switch(forms, index, (mask, lengths), *map(shard, inputs))
 
 
 def _fused(

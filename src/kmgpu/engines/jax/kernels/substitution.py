@@ -84,6 +84,7 @@ class GpuKernels(Interceptor):
             self._operations |= dict.fromkeys(["lstm", "bidirectional_lstm"], lstm)
         self._fuses_dropout = on_hopper and without != "attention"
         self._after_convolution = False
+        self._repeated_heads = attention.RepeatedHeads()
 
     def call_layer(self, proceed: Callable, layer: keras.Layer, *args: Any, **kwargs: Any) -> Any:
         if not isinstance(layer, _ACTIVATIONS):
@@ -110,6 +111,8 @@ class GpuKernels(Interceptor):
         # After BatchNormalization, Keras's own ReLU is no slower.
         if proceed.__name__ == "relu" and self._after_convolution:
             return operations.relu(proceed, *args, **kwargs)
+        if proceed.__name__ == "repeat":
+            return self._repeated_heads.repeat(proceed, *args, **kwargs)
         if proceed.__name__ == "dot_product_attention":
             return self._attention(proceed, *args, **kwargs)
         if form := self._operations.get(proceed.__name__):
@@ -131,7 +134,10 @@ class GpuKernels(Interceptor):
             return attention_dropout.attend(stock, call, self._by_samples)
         return stock()
 
-    def _attention(self, stock: Callable, query: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    def _attention(
+        self, stock: Callable, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any
+    ) -> Tensor:
+        args = (*self._repeated_heads.originals(key, value), *args)
         if self._by_samples is None:
             return attention.dot_product_attention(lambda x: x, stock, query, *args, **kwargs)
         if query.shape[0] % self._by_samples.num_devices:
