@@ -30,11 +30,12 @@ def both_ways(layer, x):
 
     if not layer.built:
         layer.build(x.shape)
-    training = {"training": True} if layer.non_trainable_weights else {}
+    model = keras.Sequential([layer])  # a layer's own `stateless_call` is never substituted
+    model.build(x.shape)
 
     def call(x):
-        y, state = layer.stateless_call(
-            layer.trainable_variables, layer.non_trainable_variables, x, **training
+        y, state = model.stateless_call(
+            model.trainable_variables, model.non_trainable_variables, x, training=True
         )
         return y.astype("float32"), state
 
@@ -44,7 +45,7 @@ def both_ways(layer, x):
         return y, state, pull_back(weights), jax.jvp(call, (x,), (x * x,))[1][0]
 
     ways = [jax.jit(way).lower(x) for way in (results, with_gpu_kernels(results))]
-    assert ways[0].as_text() != ways[1].as_text()
+    assert len({way.as_text().partition("\n")[2] for way in ways}) == 2  # after the program's name
     return [jax.tree.leaves(way.compile()(x)) for way in ways]
 
 

@@ -71,11 +71,7 @@ def mapping_axes(
 
 
 def reduction(
-    node: Node,
-    axes: Iterable[int],
-    partial: Partial | None,
-    keepdims: bool = False,
-    operands: int = 1,
+    node: Node, axes: Iterable[int], partial: Partial | None, keepdims: bool = False
 ) -> Iterator[Partition]:
     """With no `partial`, the reduced axes cannot be sharded."""
     rank = rank_of(node.inputs[0])
@@ -83,7 +79,7 @@ def reduction(
     for axis in range(rank):
         if axis not in reduced:
             target = axis if keepdims else axis - sum(a < axis for a in reduced)
-            yield partition(node, [axis] * operands, target)
+            yield partition(node, [axis], target)
         elif partial:
             yield partition(node, [axis], partial)
 

@@ -105,12 +105,6 @@ def _reduction(eqn: Equation) -> Iterable[Partition]:
     return rules.reduction(eqn.node, eqn["axes"], None if is_bitwise else partial)
 
 
-@rule("reduce")
-def _general_reduction(eqn: Equation) -> Iterable[Partition]:
-    """The inputs are one array for each result, and then their initial values."""
-    return rules.reduction(eqn.node, eqn["dimensions"], None, operands=len(eqn.node.outputs))
-
-
 @rule("cumlogsumexp cummax cummin cumprod cumsum split top_k")
 def _along_axis(eqn: Equation) -> Iterable[Partition]:
     return rules.along_other_axes(eqn.node, [eqn["axis"]])
