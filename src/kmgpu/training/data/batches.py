@@ -34,9 +34,9 @@ class LazySamples:
 
     def copy(self, out: np.ndarray | None = None) -> np.ndarray:
         size = math.prod(self.shape) * self.dtype.itemsize
-        threads = min(size // BYTES_PER_THREAD, _MOST_THREADS, os.cpu_count() or 1)
-        if threads < 2 or not isinstance(self.array, np.ndarray):
+        if size < 2 * BYTES_PER_THREAD or not isinstance(self.array, np.ndarray):
             return self._copy(out)
+        threads = min(size // BYTES_PER_THREAD, _MOST_THREADS, os.cpu_count() or 1)
         out = np.empty(self.shape, self.dtype) if out is None else out
         parts = np.array_split(self.indices.ravel(), threads)
         targets = np.array_split(out.reshape(self.indices.size, *self.array.shape[1:]), threads)

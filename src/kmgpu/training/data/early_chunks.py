@@ -17,15 +17,12 @@ from kmgpu.engines.protocol import Batch, Engine
 from kmgpu.training.data.batches import HostBatch, LazySamples, place_together
 
 # Small enough to give every thread a piece of one chunk, and to stay in a core's cache.
-PIECE_BYTES = 2**20
+PIECE_BYTES = 2**21
 
 
 class _Piece(NamedTuple):
     samples: LazySamples
     hash: bytes
-
-    def is_unchanged(self) -> bool:
-        return _hash(self.samples.copy()) == self.hash
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,8 +63,19 @@ class EarlyChunk:
     def is_unchanged(self, executor: Executor, threads: int) -> bool:
         """Whether the arrays still hold what is on the devices."""
         shares = (self.pieces[first::threads] for first in range(threads))
-        return all(executor.map(lambda share: all(map(_Piece.is_unchanged, share)), shares))
+        return all(executor.map(_are_unchanged, shares))
+
+
+def _are_unchanged(pieces: list[_Piece]) -> bool:
+    sizes = [math.prod(samples.shape) * samples.dtype.itemsize for samples, _ in pieces]
+    buffer = np.empty(max(sizes, default=0), "uint8")  # fresh memory would fault on every page
+    return all(
+        _hash(samples.copy(buffer[:size].view(samples.dtype).reshape(samples.shape))) == expected
+        for (samples, expected), size in zip(pieces, sizes, strict=True)
+    )
 
 
 def _hash(array: np.ndarray) -> bytes:
-    return xxhash.xxh3_128_digest(array.reshape(-1).view("uint8").data)
+    hasher = xxhash.xxh3_128()
+    hasher.update(array.reshape(-1).view("uint8").data)  # the one-call form may hold Python's lock
+    return hasher.digest()
