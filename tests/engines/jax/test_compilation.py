@@ -6,6 +6,7 @@ import subprocess
 import sys
 from unittest import mock
 
+import numpy as np
 import pytest
 
 from tests.training.support import jax_only
@@ -45,13 +46,18 @@ def test_a_loop_that_xla_fails_on_is_compiled_plainly_unless_memory_ran_out():
         compiled("RESOURCE_EXHAUSTED: Out of memory")
 
 
-def test_a_users_flag_for_products_wins_and_leaves_the_cuda_graphs(monkeypatch):
-    from kmgpu.engines.jax import compilation
+def test_products_go_to_cublas_except_in_a_cnn_or_where_the_user_has_chosen(monkeypatch):
+    import jax
 
+    from kmgpu.engines.jax.compilation import product_options
+
+    dense, patches, convolution = map(np.zeros, [(4, 4), (2, 2, 3, 4), (3, 3, 4, 4)])
+    options = product_options([dense, patches, patches])  # the second is the optimizer's
+    assert options["xla_gpu_enable_triton_gemm"] is False
+    assert jax.jit(lambda x: x + 1, compiler_options=options)(1.0) == 2
+    assert not product_options([dense, patches, convolution])
     monkeypatch.setenv("XLA_FLAGS", "--xla_gpu_enable_triton_gemm=true")
-    with compilation.compiling_loops(convolves=False):
-        compilation.compile_step(lowered := mock.Mock(), cuda_graphs=True)
-    lowered.compile.assert_called_once_with(compilation._CUDA_GRAPHS)
+    assert not product_options([dense])
 
 
 def test_collectives_are_captured_and_keep_their_order():

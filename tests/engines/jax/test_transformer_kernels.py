@@ -21,7 +21,7 @@ def small_shapes_and_no_cudnn(monkeypatch):
     monkeypatch.setattr("kmgpu.engines.jax.kernels.attention.FEWEST_SCORES", 1)
 
 
-def both_ways(function, *inputs):
+def both_ways(function, *inputs, differ=True):
     """The result and the gradients, stock and substituted."""
     import jax
 
@@ -31,8 +31,9 @@ def both_ways(function, *inputs):
         y, pull_back = jax.vjp(function, *inputs)
         return y, *pull_back(np.random.default_rng(0).normal(size=y.shape).astype(y.dtype))
 
-    ways = [jax.jit(way).lower(*inputs) for way in (results, with_gpu_kernels(results))]
-    assert ways[0].as_text() != ways[1].as_text()
+    ways = [jax.jit(way).lower(*inputs) for way in (results, with_gpu_kernels(results, True))]
+    stock, ours = (way.as_text().partition("\n")[2] for way in ways)  # the first line has the name
+    assert (ours != stock) == differ
     return zip(*(way.compile()(*inputs) for way in ways), strict=True)
 
 
@@ -97,6 +98,28 @@ def test_attention_takes_keys_and_values_before_their_heads_are_repeated(
     assert seen == {heads_seen}
 
 
+@pytest.mark.parametrize(
+    ("images", "window", "options", "is_product"),
+    [
+        ((2, 8, 12, 3), (4, 4), {"strides": 4}, True),
+        ((2, 8, 12, 3), (2, 6), {"strides": (2, 6), "padding": "same"}, True),
+        ((2, 3, 8, 12), (4, 2), {"strides": (4, 2), "data_format": "channels_first"}, True),
+        ((2, 9, 12, 3), (4, 4), {"strides": 4, "padding": "same"}, False),
+        ((2, 8, 12, 3), (4, 4), {"strides": 2}, False),
+        ((2, 8, 12, 6), (4, 4), {"strides": 4}, False),  # two groups
+    ],
+)
+def test_cutting_an_image_into_patches_is_a_product(images, window, options, is_product):
+    integers = np.random.default_rng(5).integers
+    inputs = [integers(-2, 3, shape).astype("float16") for shape in [images, (*window, 3, 4)]]
+
+    def convolve(x, kernel):
+        return ops.conv(x, kernel, **options)
+
+    for stock, ours in both_ways(convolve, *inputs, differ=is_product):
+        np.testing.assert_allclose(ours, stock, rtol=2e-3, atol=1e-2)
+
+
 def test_a_padded_vocabulary_changes_neither_logits_nor_gradients():
     integers = np.random.default_rng(2).integers  # whose sums float16 holds exactly
     inputs = [integers(-2, 3, shape).astype("float16") for shape in [(2, 3, 4), (4, 2051)]]
@@ -140,7 +163,7 @@ def test_gelu_keeps_its_values(approximate):
         np.testing.assert_allclose(ours, stock, rtol=4e-3, atol=1e-2)
 
 
-@pytest.mark.parametrize(("length", "masked", "forms"), [(7, False, 1), (7, True, 2), (8, True, 3)])
+@pytest.mark.parametrize(("length", "masked", "forms"), [(7, False, 1), (7, True, 3), (8, True, 4)])
 def test_cudnn_runs_forward_once_and_unpadded_for_each_form(length, masked, forms, monkeypatch):
     import jax
     from jax._src.cudnn import fused_attention_stablehlo as cudnn

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import keras
 from jax.sharding import Sharding
 
 from kmgpu.engines.jax.devices import JaxDevices
@@ -47,9 +48,7 @@ def compiling_loops(convolves: bool, has_collectives: bool = False) -> Iterator[
     """Inside, steps are compiled with the options for loops, unless XLA_FLAGS sets them."""
     graphs = _CUDA_GRAPHS | _WITH_COLLECTIVES if has_collectives else _CUDA_GRAPHS
     groups: list[dict[str, Any]] = [graphs]
-    if not convolves:
-        groups.append(_PLAIN_PRODUCTS)
-    elif not has_collectives:
+    if convolves and not has_collectives:
         groups.append(_SIDE_BY_SIDE)
     flags = os.environ.get("XLA_FLAGS", "")
     kept = [group for group in groups if not any(name in flags for name in group)]
@@ -108,6 +107,18 @@ def use_compilation_cache() -> None:
             jax.config.update("jax_compilation_cache_dir", str(folder))
             if jax.config.jax_compilation_cache_max_size == -1:
                 jax.config.update("jax_compilation_cache_max_size", CACHE_BYTES)
+
+
+def is_convolutional(variables: list[keras.Variable]) -> bool:
+    """A vision transformer is not, although it cuts its patches with one convolution."""
+    return len({tuple(variable.shape) for variable in variables if variable.ndim >= 4}) > 1
+
+
+def product_options(variables: list[keras.Variable]) -> dict[str, Any]:
+    """XLA's options for the matrix products of a step on GPUs. XLA_FLAGS wins."""
+    flags = os.environ.get("XLA_FLAGS", "")
+    is_chosen = any(name in flags for name in _PLAIN_PRODUCTS)
+    return {} if is_chosen or is_convolutional(variables) else _PLAIN_PRODUCTS
 
 
 def overlap_options(sharding: Sharding) -> dict[str, Any]:

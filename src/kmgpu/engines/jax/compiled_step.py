@@ -12,7 +12,7 @@ import keras
 from kmgpu import cluster
 from kmgpu.engines.interrupts import interrupts_held
 from kmgpu.engines.jax.allocation import LARGE_SHARE_OF_FREE_MEMORY, allocation_lock
-from kmgpu.engines.jax.compilation import Executables, overlap_options
+from kmgpu.engines.jax.compilation import Executables, overlap_options, product_options
 from kmgpu.engines.jax.devices import free_bytes, on_gpus
 from kmgpu.engines.jax.placement import HostCopy
 from kmgpu.engines.jax.replica_state import JaxReplicaState
@@ -124,11 +124,12 @@ class JaxCompiledStep:
             return self._compiled[batch.signature]
         variables = list(map(stored_type, self.variables, self.shardings))
         state = StepState(variables, self.replica_state.arrays if self.replica_state else [])
+        options = product_options(self.variables) if on_gpus(self.sharding) else {}
         jitted = jax.jit(
             step if self.donates else functools.partial(_without_unchanged, step),
             donate_argnums=0 if self.donates else (),
             out_shardings=(jax.tree.map(lambda array: array.sharding, state), None),
-            compiler_options=overlap_options(self.sharding) or None,
+            compiler_options=options | overlap_options(self.sharding) or None,
         )
         with gc_paused():
             traced = self.traces[batch.signature] = jitted.trace(state, batch.data)

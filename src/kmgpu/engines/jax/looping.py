@@ -13,7 +13,7 @@ from jax import lax
 from jax.extend.core import jaxpr_as_fun
 
 from kmgpu import cluster
-from kmgpu.engines.jax.compilation import compiling_loops
+from kmgpu.engines.jax.compilation import compiling_loops, is_convolutional
 from kmgpu.engines.jax.compiled_step import JaxCompiledStep, PureStep, StepState
 from kmgpu.engines.jax.devices import JaxDevices, free_bytes, on_gpus, on_hopper
 from kmgpu.engines.jax.kernels.substitution import with_gpu_kernels
@@ -51,7 +51,7 @@ class LoopingStep:
     def __init__(self, single: JaxCompiledStep) -> None:
         self._single = single
         self._has_collectives = single.sharding.num_devices > 1
-        self._convolves = any(variable.ndim >= 4 for variable in single.variables)
+        self._convolves = is_convolutional(single.variables)
         self._loops: dict[Hashable, JaxCompiledStep] = {}
         self._lengths: dict[Hashable, float] = {}
         self.launches_graphs = current_tuning().cuda_graphs

@@ -94,8 +94,9 @@ def dot_product_attention(
         lambda masks, *inputs: with_stock(masks[0], *inputs),
         lambda masks, *inputs: fused(is_causal, masks[1], *inputs),
         lambda masks, *inputs: fused(True, masks[1], *inputs),
+        lambda masks, *inputs: fused(True, None, *inputs),
     )
-    index = jnp.where(is_causal_padding, 2, is_padding)
+    index = jnp.where(is_causal_padding, 2 + (lengths == keys).all(), is_padding)
     return branches.switch(forms, index, (mask, lengths), *map(shard, inputs))
 
 

@@ -4,7 +4,6 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from kmgpu.engines.protocol import Tensor
@@ -27,14 +26,14 @@ def sparse_categorical_crossentropy(
 
 @jax.custom_jvp
 def _loss(logits: jax.Array, labels: jax.Array) -> jax.Array:
-    return _logsumexp(logits) - _at(logits, labels)
+    return jax.nn.logsumexp(logits, -1) - _at(logits, labels)
 
 
 @_loss.defjvp
 def _loss_jvp(primals: tuple, tangents: tuple) -> tuple:
     """The softmax is computed again from the logits, in the kernel that needs it."""
     (logits, labels), (d_logits, _) = primals, tangents
-    total = _logsumexp(logits)
+    total = jax.nn.logsumexp(logits, -1)
     # Not a gather, whose gradient would be a scatter into an array of the logits' size.
     is_label = lax.broadcasted_iota("int32", logits.shape, logits.ndim - 1) == labels[..., None]
     slopes = jnp.exp(logits - total[..., None]) - is_label
@@ -43,25 +42,3 @@ def _loss_jvp(primals: tuple, tangents: tuple) -> tuple:
 
 def _at(logits: jax.Array, labels: jax.Array) -> jax.Array:
     return jnp.take_along_axis(logits, labels[..., None], -1, mode="clip")[..., 0]
-
-
-@jax.custom_jvp
-def _logsumexp(x: jax.Array) -> jax.Array:
-    """It reads `x` once, where finding the maximum first would read it twice."""
-    nothing = np.float32(-np.inf), np.float32(0)
-    largest, total = lax.reduce((x, jnp.ones_like(x)), nothing, _merged, (x.ndim - 1,))
-    return largest + jnp.log(total)
-
-
-@_logsumexp.defjvp
-def _logsumexp_jvp(primals: tuple, tangents: tuple) -> tuple:
-    (x,), (dx,) = primals, tangents
-    total = _logsumexp(x)
-    return total, (jnp.exp(x - total[..., None]) * dx).sum(-1)
-
-
-def _merged(first: tuple, second: tuple) -> tuple[jax.Array, jax.Array]:
-    """Each part is its maximum, and the sum of its exponentials once that is subtracted."""
-    (a, sum_a), (b, sum_b) = first, second
-    ratio = jnp.exp(jnp.where(a == b, 0, -abs(a - b)))  # both may be -inf
-    return jnp.maximum(a, b), jnp.where(a > b, sum_a + ratio * sum_b, sum_b + ratio * sum_a)

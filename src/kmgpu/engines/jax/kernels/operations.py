@@ -69,10 +69,18 @@ def _erf_gelu(x: jax.Array) -> jax.Array:
     return (0.5 * wide * (1 + lax.erf(wide * math.sqrt(0.5)))).astype(x.dtype)
 
 
-@jax.checkpoint
+@jax.custom_jvp
 def _tanh_gelu(x: jax.Array) -> jax.Array:
-    """XLA would store the tanh for the backward pass. Computing it again is faster."""
-    return jax.nn.gelu(x.astype("float32"), approximate=True).astype(x.dtype)
+    """In this form, XLA has cuBLAS apply it inside the product before it."""
+    return jax.nn.gelu(x, approximate=True)
+
+
+@_tanh_gelu.defjvp
+def _tanh_gelu_jvp(primals: tuple, tangents: tuple) -> tuple:
+    """Computing the tanh again is faster than storing it."""
+    (x,), (dx,) = primals, tangents
+    _, dy = jax.jvp(jax.nn.gelu, (x.astype("float32"),), (dx.astype("float32"),))
+    return _tanh_gelu(x), dy.astype(x.dtype)
 
 
 def relu(stock: Callable, x: Tensor) -> Tensor:
