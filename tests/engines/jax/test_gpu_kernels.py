@@ -346,3 +346,15 @@ def test_cudnns_lstm_gets_each_devices_own_samples(batch_size, seen, monkeypatch
     expected = trained(lambda model: model)
     assert_close(trained(with_cudnn), expected, 1e-5)
     assert sizes[-2:] == [seen] * 2
+
+
+def test_an_lstm_whose_mask_is_the_same_for_all_samples_is_left_to_keras(monkeypatch):
+    monkeypatch.setattr("kmgpu.engines.jax.looping.on_gpus", lambda _: True)
+
+    def build():
+        x = keras.Input((3, 2))
+        mask = keras.ops.array([[True, True, False]])
+        return compiled(keras.Model(x, layers.LSTM(2)(x, mask=mask)))
+
+    x, y = np.random.default_rng(9).normal(size=(2, 8, 3, 2)).astype("float32")
+    assert_exact(build, {"x": x, "y": y[:, 0]}, devices=2)

@@ -191,3 +191,37 @@ def test_a_change_that_a_callback_takes_back_is_never_trained_on(monkeypatch):
 
     monkeypatch.setattr(LazySamples, "_copy", held_up)
     np.testing.assert_array_equal(three_epochs(samples, between), np.ones((3, 4, 3)))
+
+
+@pytest.mark.parametrize("view", [lambda array: array, np.asarray, lambda array: array[1:]])
+def test_a_memory_map_is_not_read_while_a_callback_may_be_writing_its_file(view, tmp_path):
+    np.save(tmp_path / "x.npy", np.ones((9, 3)))
+    samples, copied = view(np.load(tmp_path / "x.npy", mmap_mode="r")), []
+
+    def between(epoch, wait_for_the_prefetcher):
+        wait_for_the_prefetcher()
+        assert sum(indices.size for indices in copied) == epoch * len(samples)
+        np.save(tmp_path / "x.npy", np.full((9, 3), epoch + 1.0))
+
+    epochs = three_epochs(samples, between, copied)
+    assert [set(epoch.ravel()) for epoch in epochs] == [{1}, {2}, {3}]
+
+
+@pytest.mark.parametrize("last_step", [1, 5])
+def test_the_epoch_after_one_that_a_callback_cut_short_is_whole(last_step):
+    class CutsTheFirstEpoch(keras.callbacks.Callback):
+        def on_epoch_begin(self, epoch, logs):
+            self.epoch = epoch
+
+        def on_train_batch_end(self, batch, logs):
+            self.model.stop_training = (self.epoch, batch) == (0, last_step)
+
+        def on_epoch_end(self, epoch, logs):
+            self.model.stop_training = False
+
+    options = {"batch_size": 8, "shuffle": False, "verbose": 0}
+    plain, trainer = seeded(mlp), kmgpu.Trainer(seeded(mlp), 2)
+    plain.fit(**{name: array[: 8 * (last_step + 1)] for name, array in DATA.items()}, **options)
+    plain.fit(**DATA, epochs=2, **options)
+    trainer.fit(**DATA, epochs=3, callbacks=[CutsTheFirstEpoch()], **options)
+    assert_close(trainer.model.get_weights(), plain.get_weights())

@@ -5,6 +5,7 @@ starting to prefetch only once the callbacks have run.
 """
 
 import math
+import mmap
 from concurrent.futures import Executor
 from dataclasses import dataclass
 from typing import NamedTuple, Self
@@ -49,7 +50,10 @@ class EarlyChunk:
     @staticmethod
     def suits(batch: HostBatch) -> bool:
         arrays = (array for array in keras.tree.flatten(batch.arrays) if array is not None)
-        return all(isinstance(array, np.ndarray) and not array.dtype.hasobject for array in arrays)
+        return all(
+            isinstance(array, np.ndarray) and not array.dtype.hasobject and not _is_mapped(array)
+            for array in arrays
+        )
 
     @classmethod
     def place(cls, batches: list[HostBatch], engine: Engine) -> Self:
@@ -64,6 +68,13 @@ class EarlyChunk:
         """Whether the arrays still hold what is on the devices."""
         shares = (self.pieces[first::threads] for first in range(threads))
         return all(executor.map(_are_unchanged, shares))
+
+
+def _is_mapped(owner: object) -> bool:
+    """Reading such an array kills the process if a callback is writing its file anew."""
+    while isinstance(owner, np.ndarray | memoryview):
+        owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
+    return isinstance(owner, mmap.mmap)
 
 
 def _are_unchanged(pieces: list[_Piece]) -> bool:

@@ -70,6 +70,7 @@ class Prefetcher:
         self._last_epoch = last_epoch if is_safe and tuning.across_epochs else None
         self._data_may_change, self._epoch = data_may_change, 0
         self._across_epochs: Iterator[list[Batch] | EarlyChunk] | None = None
+        self._is_within_epoch = False  # of `_across_epochs`
         self._cleanup = contextlib.ExitStack()
         self._read_ahead: ReadAhead | None = None
 
@@ -107,11 +108,14 @@ class Prefetcher:
     @contextlib.contextmanager
     def epoch(self, epoch: int, skip: int = 0) -> Iterator[Iterator[list[Batch]]]:
         self._epoch = epoch
+        if self._is_within_epoch:  # a callback has ended the last one early
+            self._drop_prefetched()
         with contextlib.ExitStack() as stack:
             if self._last_epoch is not None:
                 if self._across_epochs is None:
                     jobs = self._static_jobs(range(epoch, self._last_epoch + 1), skip)
                     self._across_epochs = self._cleanup.enter_context(self._prefetch(jobs))
+                self._is_within_epoch = True
                 chunks = self._checked(self._across_epochs, skip, stack)
             elif self._source.is_static:
                 jobs = self._static_jobs(range(epoch, epoch + 1), skip)
@@ -130,16 +134,20 @@ class Prefetcher:
                 if not chunk.is_unchanged(self._checking, self._checkers):
                     break
                 chunk = chunk.batches
-            step += len(chunk)
+            step, self._is_within_epoch = step + len(chunk), bool(chunk)
             yield chunk
         else:
             return
         # A callback that has changed the arrays will do so again, so nothing more is loaded early.
         del chunk
         self._last_epoch = None
-        self._cleanup.close()
+        self._drop_prefetched()
         jobs = self._static_jobs(range(self._epoch, self._epoch + 1), step)
         yield from stack.enter_context(self._prefetch(jobs))
+
+    def _drop_prefetched(self) -> None:
+        self._across_epochs, self._is_within_epoch = None, False
+        self._cleanup.close()
 
     def _streamed(
         self, stream: Iterator[HostBatch], stack: contextlib.ExitStack

@@ -18,7 +18,8 @@ def lstm(by_samples: NamedSharding, stock: Callable, *args: Tensor, **kwargs: An
 
     Where cuDNN does not apply, `stock` raises, and Keras runs a loop that XLA can partition.
     """
-    if len(args[0]) % by_samples.num_devices:
+    size, *others = {len(array) for array in jax.tree.leaves(args)}  # a mask may be broadcast
+    if others or size % by_samples.num_devices:
         return stock(*args, **kwargs)
     weights = {
         name: keras.ops.convert_to_tensor(value)
