@@ -1,7 +1,8 @@
 """The way from host arrays to the devices."""
 
 import threading
-from concurrent.futures import wait
+import time
+from concurrent.futures import ThreadPoolExecutor, wait
 from types import SimpleNamespace
 
 import keras
@@ -11,9 +12,11 @@ import pytest
 import kmgpu
 from kmgpu.correctness.parts import mlp, regression
 from kmgpu.training.data.arrays import ArraySource
-from kmgpu.training.data.batches import HostBatch, LazySamples
+from kmgpu.training.data.batches import LazySamples
 from kmgpu.training.data.prefetcher import Prefetcher
 from kmgpu.training.data.protocol import InputOptions
+from kmgpu.training.data.streams import StreamSource
+from kmgpu.training.data.turns import Turn
 from kmgpu.tuning import Tuning, tuned
 from tests.training.support import assert_close, jax_only, seeded
 
@@ -63,8 +66,8 @@ def test_the_transfer_for_gpus_with_its_reused_buffers(devices, expected, monkey
 def test_the_next_batch_reaches_the_devices_while_a_step_is_unfinished(monkeypatch):
     placed, arrived = [], threading.Event()
 
-    def place(batch, engine, place=HostBatch.place):
-        placed.append(place(batch, engine))
+    def place(*arguments, place=Turn.place):
+        placed.append(place(*arguments))
         if len(placed) == 3:
             arrived.set()
         return placed[-1]
@@ -79,9 +82,8 @@ def test_the_next_batch_reaches_the_devices_while_a_step_is_unfinished(monkeypat
         if batch == 0:
             ahead.append((arrived.wait(60), len(placed)))
 
-    monkeypatch.setattr(HostBatch, "place", place)
+    monkeypatch.setattr(Turn, "place", place)
     watch = keras.callbacks.LambdaCallback(
-        on_train_begin=lambda logs: placed.clear(),  # building the model has placed one
         on_train_batch_end=during_the_first_step,
     )
     kmgpu.Trainer(mlp(), 1).fit(batches(), callbacks=[watch], verbose=0)
@@ -105,6 +107,57 @@ def test_gpus_get_the_same_chunks_whether_or_not_the_epoch_could_be_loaded_early
     assert list(map(len, chunks)) == [16, 16, 11, 1]
     found = [batch.data[: batch.batch_size] for chunk in chunks for batch in chunk]
     np.testing.assert_array_equal(np.concatenate(found), samples)
+
+
+def test_a_streams_batches_travel_to_gpus_together_although_it_has_one_buffer(monkeypatch):
+    monkeypatch.setattr("os.cpu_count", lambda: 4)
+    two_in_transfer, x, y = threading.Barrier(2, timeout=60), np.zeros((2, 3)), np.zeros(2)
+
+    def batches():
+        for step in range(8):
+            x[:], y[:] = step, -step
+            yield x, y
+
+    def place(data):
+        first = data[0].copy()
+        time.sleep(0.01)  # for the generator to overwrite `y`, if it is allowed to
+        second = data[1].copy()
+        two_in_transfer.wait()
+        return [(first.mean(), second.mean())]
+
+    engine = SimpleNamespace(devices=["gpu:0"], local_replicas=range(1), place=place)
+    with (
+        Prefetcher(StreamSource(batches(), InputOptions()), engine) as prefetcher,
+        prefetcher.epoch(0) as chunks,
+    ):
+        assert [batch.data for (batch,) in chunks] == [(step, -step) for step in range(8)]
+
+
+def test_a_stream_that_is_left_early_is_read_no_further(monkeypatch):
+    monkeypatch.setattr("os.cpu_count", lambda: 4)
+    reading, leaving, read = threading.Event(), threading.Event(), []
+
+    def batches():
+        for step in range(9):
+            read.append(step)
+            if step == 2:  # Keras has read two when it opened the stream
+                reading.set()
+                assert leaving.wait(60)
+            yield np.zeros(2)
+
+    def shutdown(self, *arguments, shutdown=ThreadPoolExecutor.shutdown, **options):
+        leaving.set()
+        shutdown(self, *arguments, **options)
+
+    monkeypatch.setattr(ThreadPoolExecutor, "shutdown", shutdown)
+    engine = SimpleNamespace(devices=["gpu:0"], place=lambda data: list(data.copy()))
+    with (
+        Prefetcher(StreamSource(batches(), InputOptions()), engine) as prefetcher,
+        prefetcher.epoch(0) as chunks,
+    ):
+        next(chunks), next(chunks)
+        assert reading.wait(60)
+    assert read == [0, 1, 2]
 
 
 def test_padding_counts_towards_what_is_prefetched():

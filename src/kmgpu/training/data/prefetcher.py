@@ -7,6 +7,7 @@ import contextlib
 import functools
 import itertools
 import os
+import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
@@ -19,6 +20,7 @@ from kmgpu.training.data.early_chunks import EarlyChunk
 from kmgpu.training.data.protocol import Source
 from kmgpu.training.data.read_ahead import ReadAhead
 from kmgpu.training.data.recorder import current_recorder
+from kmgpu.training.data.turns import Turn, in_turns
 from kmgpu.training.data.worker_sources import StagedBatch, WorkerSource
 from kmgpu.tuning import current_tuning
 
@@ -83,10 +85,10 @@ class Prefetcher:
         # Unsharded batches differ in shape.
         per_chunk = 1 if example.unsharded else batches_per_chunk(batch_bytes, chunk_bytes)
         self._batches_per_chunk = per_chunk
-        # CPU devices need the cores themselves, and a stream is read in order.
-        parallel = source.is_static and on_gpu
-        threads = min(tuning.feeder_threads, (os.cpu_count() or 1) if parallel else 1)
-        self._depth = chunks_ahead(per_chunk * batch_bytes, len(engine.devices), threads)
+        # CPU devices need the cores themselves.
+        threads = min(tuning.feeder_threads, (os.cpu_count() or 1) if on_gpu else 1)
+        readers = threads if source.is_static else min(threads, 1)  # a stream is read in order
+        self._depth = chunks_ahead(per_chunk * batch_bytes, len(engine.devices), readers)
         self._threads = min(threads, self._depth)
         # The feeder's own threads are busy with later chunks when one is due.
         self._checkers = max(threads, 1)
@@ -152,19 +154,21 @@ class Prefetcher:
     def _streamed(
         self, stream: Iterator[HostBatch], stack: contextlib.ExitStack
     ) -> Iterator[list[Batch]]:
-        source, engine = self._source, self._engine
+        source, engine, closed = self._source, self._engine, threading.Event()
 
-        def results(prepare: Callable[[HostBatch], Any], at_end: Any) -> Iterator[Any]:
-            def job() -> Any:
-                batch = next(stream, None)
-                return at_end if batch is None else prepare(batch)
+        def results(prepare: Callable[[Turn, HostBatch], Any], at_end: Any) -> Iterator[Any]:
+            def read(turn: Turn) -> Any:
+                batch = None if closed.is_set() else next(stream, None)
+                return at_end if batch is None else prepare(turn, batch)
 
-            prefetched = stack.enter_context(self._prefetch(itertools.repeat(job)))
+            jobs = in_turns(lambda turn: self._timed(functools.partial(read, turn))())
+            prefetched = stack.enter_context(self._prefetch(jobs))
+            stack.callback(closed.set)  # jobs that wait for their turn must not hold up the end
             return itertools.chain(self._until_ending(prefetched), itertools.repeat(at_end))
 
         if not isinstance(source, WorkerSource):
-            return results(lambda batch: [batch.place(engine)], [])
-        staged = results(lambda batch: source.stage(batch, engine), StagedBatch())
+            return results(lambda turn, batch: turn.place(batch, engine), [])
+        staged = results(lambda _, batch: source.stage(batch, engine), StagedBatch())
         return (source.agree(own, self._unrecorded_engine) for own in staged)
 
     def _until_ending(self, results: Iterator[Any]) -> Iterator[Any]:
@@ -181,13 +185,14 @@ class Prefetcher:
                     while chunk := list(itertools.islice(group, self._batches_per_chunk)):
                         is_early = self._data_may_change and epoch > self._epoch
                         place = EarlyChunk.place if is_early else place_together
-                        yield functools.partial(place, chunk, self._engine)
+                        yield self._timed(functools.partial(place, chunk, self._engine))
             yield list  # returns the empty chunk
             skip = 0
 
+    def _timed(self, job: Job) -> Job:
+        return self._recorder.timed_job(job) if self._recorder else job
+
     def _prefetch(self, jobs: Iterator[Job]) -> AbstractContextManager[Iterator[list[Batch]]]:
-        if self._recorder:
-            jobs = map(self._recorder.timed_job, jobs)
         if not self._threads:
             return contextlib.nullcontext(job() for job in jobs)
         # The threads' names are the lanes of timeline.csv.
