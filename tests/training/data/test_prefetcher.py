@@ -143,14 +143,14 @@ def test_a_stream_that_is_left_early_is_read_no_further(monkeypatch):
             if step == 2:  # Keras has read two when it opened the stream
                 reading.set()
                 assert leaving.wait(60)
-            yield np.zeros(2)
+            yield (np.zeros(2),)
 
     def shutdown(self, *arguments, shutdown=ThreadPoolExecutor.shutdown, **options):
         leaving.set()
         shutdown(self, *arguments, **options)
 
     monkeypatch.setattr(ThreadPoolExecutor, "shutdown", shutdown)
-    engine = SimpleNamespace(devices=["gpu:0"], place=lambda data: list(data.copy()))
+    engine = SimpleNamespace(devices=["gpu:0"], place=lambda data: list(data[0].copy()))
     with (
         Prefetcher(StreamSource(batches(), InputOptions()), engine) as prefetcher,
         prefetcher.epoch(0) as chunks,
