@@ -34,7 +34,7 @@ rates = peers.pivot_table(
     columns="implementation",
     values="samples_per_sec",
     aggfunc="max",
-)
+).dropna()  # a language model has no tuned pipeline
 rates.droplevel("run_id").round().astype("Int64")
 
 # %% [markdown]
