@@ -163,7 +163,9 @@ def test_gelu_keeps_its_values(approximate):
         np.testing.assert_allclose(ours, stock, rtol=4e-3, atol=1e-2)
 
 
-@pytest.mark.parametrize(("length", "masked", "forms"), [(7, False, 1), (7, True, 3), (8, True, 4)])
+@pytest.mark.parametrize(
+    ("length", "masked", "forms"), [(1, False, 0), (7, False, 1), (7, True, 3), (8, True, 4)]
+)
 def test_cudnn_runs_forward_once_and_unpadded_for_each_form(length, masked, forms, monkeypatch):
     import jax
     from jax._src.cudnn import fused_attention_stablehlo as cudnn

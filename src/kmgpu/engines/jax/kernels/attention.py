@@ -67,6 +67,9 @@ def dot_product_attention(
     if not (is_plain and all(is_16_bit(x) and x.ndim == 4 for x in inputs)):
         return with_stock(mask, *inputs)
     batch_size, queries, keys = len(query), query.shape[1], key.shape[1]
+    if min(queries, keys) == 1:  # so few scores gain nothing, and cuDNN may refuse their gradient
+        flash_attention = False
+        return with_stock(mask, *inputs)
     fused = functools.partial(_fused, shard, scale)
     try:
         jax.eval_shape(functools.partial(fused, is_causal, None), *inputs)
