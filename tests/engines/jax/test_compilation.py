@@ -60,6 +60,15 @@ def test_products_go_to_cublas_except_in_a_cnn_or_where_the_user_has_chosen(monk
     assert not product_options([dense])
 
 
+def test_a_users_flag_for_products_leaves_the_cuda_graphs(monkeypatch):
+    from kmgpu.engines.jax import compilation
+
+    monkeypatch.setenv("XLA_FLAGS", "--xla_gpu_enable_triton_gemm=true")
+    with compilation.compiling_loops(convolves=False):
+        compilation.compile_step(lowered := mock.Mock(), cuda_graphs=True)
+    lowered.compile.assert_called_once_with(compilation._CUDA_GRAPHS)
+
+
 def test_collectives_are_captured_and_keep_their_order():
     from kmgpu.engines.jax import compilation
 

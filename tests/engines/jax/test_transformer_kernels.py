@@ -73,7 +73,7 @@ def test_attention_takes_flags_only_where_they_equal_the_mask(mask, is_causal, f
     for stock, ours in both_ways(attend, *inputs):
         np.testing.assert_allclose(np.float32(ours), np.float32(stock), atol=0.02, rtol=0.02)
     jax.effects_barrier()
-    assert set(ran) == set(forms)
+    assert ran == forms * (1 if mask is None else 2)  # the backward pass chooses the form again
 
 
 @pytest.mark.parametrize(("value_heads", "heads_seen"), [(2, 2), (3, 6)])
