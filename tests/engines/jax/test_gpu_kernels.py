@@ -129,7 +129,7 @@ def test_a_folded_convolution_and_its_gradients_are_exact(shape, filters, paddin
 def test_other_convolutions_are_left_to_keras(images, kernel, options, dtype):
     import jax
 
-    from kmgpu.engines.jax.kernels.folding import conv
+    from kmgpu.engines.jax.kernels.convolution import conv
 
     operands = [jax.device_put(np.ones(shape, dtype)) for shape in (images, kernel)]
     assert conv(lambda *_: "stock", *operands, **options) == "stock"

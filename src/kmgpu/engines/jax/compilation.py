@@ -47,12 +47,8 @@ _loop_options: ContextVar[dict[str, Any]] = ContextVar("loop_options")
 def compiling_loops(convolves: bool, has_collectives: bool = False) -> Iterator[None]:
     """Inside, steps are compiled with the options for loops, unless XLA_FLAGS sets them."""
     graphs = _CUDA_GRAPHS | _WITH_COLLECTIVES if has_collectives else _CUDA_GRAPHS
-    groups: list[dict[str, Any]] = [graphs]
-    if convolves and not has_collectives:
-        groups.append(_SIDE_BY_SIDE)
-    flags = os.environ.get("XLA_FLAGS", "")
-    kept = [group for group in groups if not any(name in flags for name in group)]
-    token = _loop_options.set({name: value for group in kept for name, value in group.items()})
+    side_by_side = _SIDE_BY_SIDE if convolves and not has_collectives else {}
+    token = _loop_options.set(_unless_in_flags(graphs) | _unless_in_flags(side_by_side))
     try:
         yield
     finally:
@@ -116,9 +112,13 @@ def is_convolutional(variables: list[keras.Variable]) -> bool:
 
 def product_options(variables: list[keras.Variable]) -> dict[str, Any]:
     """XLA's options for the matrix products of a step on GPUs. XLA_FLAGS wins."""
+    return {} if is_convolutional(variables) else _unless_in_flags(_PLAIN_PRODUCTS)
+
+
+def _unless_in_flags(options: dict[str, Any]) -> dict[str, Any]:
+    """These options belong together, so all are left out if XLA_FLAGS sets one."""
     flags = os.environ.get("XLA_FLAGS", "")
-    is_chosen = any(name in flags for name in _PLAIN_PRODUCTS)
-    return {} if is_chosen or is_convolutional(variables) else _PLAIN_PRODUCTS
+    return {} if any(name in flags for name in options) else options
 
 
 def overlap_options(sharding: Sharding) -> dict[str, Any]:

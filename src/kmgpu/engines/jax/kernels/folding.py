@@ -6,16 +6,10 @@ each byte than Hopper would pay for the zeros.
 """
 
 import functools
-from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-import keras
 from jax import lax
-
-from kmgpu.engines.jax.kernels.operations import is_16_bit
-from kmgpu.engines.protocol import Tensor
 
 _TAPS = 3
 # Channels times filters of the wide kernel, up to which its zeros were measured to cost nothing.
@@ -24,24 +18,10 @@ _MOST_PAIRS = 24 * 256
 _ALIGNMENT = 8
 
 
-def conv(
-    stock: Callable,
-    inputs: Tensor,
-    kernel: Tensor,
-    strides: Any = 1,
-    padding: str = "valid",
-    data_format: str | None = None,
-    dilation_rate: Any = 1,
-) -> Tensor:
-    dense = set(keras.tree.flatten([strides, dilation_rate])) == {1}
-    if dense and is_16_bit(inputs) and inputs.ndim == 4:
-        first = (data_format or keras.config.image_data_format()) == "channels_first"
-        x = jnp.moveaxis(inputs, 1, -1) if first else inputs  # XLA only changes its layout
-        weights = keras.ops.convert_to_tensor(kernel)
-        if weights.dtype == x.dtype and (group := _group(x.shape, weights.shape, padding)):
-            y = _folded(x, weights, padding, group)
-            return jnp.moveaxis(y, -1, 1) if first else y
-    return stock(inputs, kernel, strides, padding, data_format, dilation_rate)
+def conv(x: jax.Array, kernel: jax.Array, padding: str) -> jax.Array | None:
+    """Takes images with channels last, at a stride of 1. None if folding would gain nothing."""
+    group = _group(x.shape, kernel.shape, padding)
+    return _folded(x, kernel, padding, group) if group else None
 
 
 def _group(images: tuple[int, ...], kernel: tuple[int, ...], padding: str) -> int | None:

@@ -3,41 +3,18 @@
 cuDNN has only slow kernels for the three channels of an image.
 """
 
-from collections.abc import Callable
-from typing import Any
-
-import jax.numpy as jnp
-import keras
-
-from kmgpu.engines.jax.kernels.operations import is_16_bit
-from kmgpu.engines.protocol import Tensor
+import jax
 
 # Tensor cores take channels in multiples of 8.
 _MOST_CHANNELS = 7
 
 
-def conv(
-    stock: Callable,
-    inputs: Tensor,
-    kernel: Tensor,
-    strides: Any = 1,
-    padding: str = "valid",
-    data_format: str | None = None,
-    dilation_rate: Any = 1,
-) -> Tensor:
-    is_plain = (
-        is_16_bit(inputs) and inputs.ndim == 4 and {*keras.tree.flatten(dilation_rate)} == {1}
-    )
-    if is_plain and padding in ("valid", "same"):
-        first = (data_format or keras.config.image_data_format()) == "channels_first"
-        x = jnp.moveaxis(inputs, 1, -1) if first else inputs
-        weights = keras.ops.convert_to_tensor(kernel)
-        steps = (strides, strides) if isinstance(strides, int) else tuple(strides)
-        if weights.dtype == x.dtype and _cuts_patches(x.shape, weights.shape, steps):
-            y = _patches(x, *steps) @ weights.reshape(-1, weights.shape[-1])
-            y = y.reshape(len(x), x.shape[1] // steps[0], x.shape[2] // steps[1], -1)
-            return jnp.moveaxis(y, -1, 1) if first else y
-    return stock(inputs, kernel, strides, padding, data_format, dilation_rate)
+def conv(x: jax.Array, kernel: jax.Array, steps: tuple[int, ...], padding: str) -> jax.Array | None:
+    """Takes images with channels last. None unless the windows cut them into whole patches."""
+    if padding not in ("valid", "same") or not _cuts_patches(x.shape, kernel.shape, steps):
+        return None
+    y = _patches(x, *steps) @ kernel.reshape(-1, kernel.shape[-1])
+    return y.reshape(len(x), x.shape[1] // steps[0], x.shape[2] // steps[1], -1)
 
 
 def _cuts_patches(images: tuple[int, ...], kernel: tuple[int, ...], steps: tuple[int, ...]) -> bool:
@@ -47,7 +24,7 @@ def _cuts_patches(images: tuple[int, ...], kernel: tuple[int, ...], steps: tuple
     return height % steps[0] == width % steps[1] == 0
 
 
-def _patches(x: Tensor, rows: int, columns: int) -> Tensor:
+def _patches(x: jax.Array, rows: int, columns: int) -> jax.Array:
     """A matrix with the values of one patch in each row."""
     batch, height, width, channels = x.shape
     grid = x.reshape(batch, height // rows, rows, width // columns, columns * channels)

@@ -13,10 +13,9 @@ from jax.sharding import NamedSharding
 from kmgpu.engines.jax.kernels import (
     attention,
     attention_dropout,
+    convolution,
     cross_entropy,
-    folding,
     operations,
-    patches,
     recurrent,
 )
 from kmgpu.engines.jax.kernels.layer_norm import standardized
@@ -79,7 +78,7 @@ class GpuKernels(Interceptor):
     def __init__(self, on_hopper: bool, by_samples: NamedSharding | None, without: str) -> None:
         self._left_stock = _REPLACED[without] if without else ()
         self._by_samples = by_samples
-        self._operations = _OPERATIONS | ({"conv": _conv} if on_hopper else {})
+        self._operations = _OPERATIONS | ({"conv": convolution.conv} if on_hopper else {})
         if by_samples:
             lstm = functools.partial(recurrent.lstm, by_samples)
             self._operations |= dict.fromkeys(["lstm", "bidirectional_lstm"], lstm)
@@ -152,10 +151,6 @@ class _Projecting(Interceptor):
         if proceed.__name__ == "add":
             return operations.add_bias(proceed, *args, **kwargs)
         return proceed(*args, **kwargs)
-
-
-def _conv(stock: Callable, *args: Any, **kwargs: Any) -> Tensor:
-    return folding.conv(functools.partial(patches.conv, stock), *args, **kwargs)
 
 
 def _pool_axes(layer: keras.Layer, x: Tensor) -> tuple[Axis, ...]:
