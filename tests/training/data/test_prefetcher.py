@@ -232,7 +232,7 @@ def test_a_change_that_a_callback_takes_back_is_never_trained_on(monkeypatch):
     samples, changed, copy = np.ones((4, 3), "float32"), threading.Event(), LazySamples._copy
 
     def held_up(self, out):
-        if type(self) is not LazySamples:  # of an epoch that has not begun
+        if self.on_copy:  # of an epoch that has not begun
             assert changed.wait(60)
         return copy(self, out)
 

@@ -19,6 +19,9 @@ from kmgpu.keras_compat.data import convert_to_sliceable, for_backend
 BYTES_PER_THREAD = 64 * 2**20
 _MOST_THREADS = 16
 
+# Is called with the samples of one array and their copy, once that is complete.
+OnCopy = Callable[["LazySamples", np.ndarray], None]
+
 
 @dataclass(frozen=True, slots=True)
 class LazySamples:
@@ -27,12 +30,19 @@ class LazySamples:
     array: Any
     indices: np.ndarray
     dtype: np.dtype
+    on_copy: OnCopy | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
         return (*self.indices.shape, *self.array.shape[1:])
 
     def copy(self, out: np.ndarray | None = None) -> np.ndarray:
+        copied = self._copy_on_threads(out)
+        if self.on_copy:
+            self.on_copy(self, copied)
+        return copied
+
+    def _copy_on_threads(self, out: np.ndarray | None) -> np.ndarray:
         size = math.prod(self.shape) * self.dtype.itemsize
         if size < 2 * BYTES_PER_THREAD or not isinstance(self.array, np.ndarray):
             return self._copy(out)
@@ -108,7 +118,7 @@ class HostBatch:
         """The first samples, repeated if there are too few."""
         return HostBatch(self.arrays, np.resize(self.indices, batch_size), self.float_dtype)
 
-    def select(self, indices: np.ndarray) -> Tree:
+    def select(self, indices: np.ndarray, on_copy: OnCopy | None = None) -> Tree:
         """The tree with `LazySamples` for each array, and None for the unsharded ones."""
 
         def lazy(array: Any) -> LazySamples | None:
@@ -116,8 +126,8 @@ class HostBatch:
                 return None
             floating = array.dtype.kind == "f" or array.dtype.name == "bfloat16"
             if floating and self.float_dtype is not None:
-                return LazySamples(array, indices, self.float_dtype)
-            return LazySamples(array, indices, array.dtype)
+                return LazySamples(array, indices, self.float_dtype, on_copy)
+            return LazySamples(array, indices, array.dtype, on_copy)
 
         return map_present(lazy, self.arrays)
 
@@ -135,9 +145,7 @@ class HostBatch:
 
 
 def place_together(
-    batches: Sequence[HostBatch],
-    engine: Engine,
-    wrap: Callable[[LazySamples], LazySamples] | None = None,
+    batches: Sequence[HostBatch], engine: Engine, on_copy: OnCopy | None = None
 ) -> list[Batch]:
     """Copies equally large batches of the same arrays to the devices, in one transfer."""
     first, unsharded = batches[0], batches[0].unsharded
@@ -147,7 +155,7 @@ def place_together(
     sharding = BatchSharding(first.batch_size, len(engine.devices))
     if sharding.padded or cluster.worker_count() > 1:  # the other workers' samples are never read
         indices = indices[:, sharding.indices()[engine.local_replicas].ravel()]
-    data = map_present(wrap, first.select(indices)) if wrap else first.select(indices)
+    data = first.select(indices, on_copy)
     shapes = _shapes(data)
     if unsharded:
         arrays = {i: for_backend(leaf.of_samples(first.indices)) for i, leaf in unsharded.items()}

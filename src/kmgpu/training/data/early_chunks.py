@@ -6,6 +6,7 @@ starting to prefetch only once the callbacks have run.
 
 import math
 import mmap
+from collections.abc import Iterator
 from concurrent.futures import Executor
 from dataclasses import dataclass
 from typing import NamedTuple, Self
@@ -26,22 +27,6 @@ class _Piece(NamedTuple):
     hash: bytes
 
 
-@dataclass(frozen=True, slots=True)
-class _HashedSamples(LazySamples):
-    """It hashes the copy, since a callback may be changing the array at that moment."""
-
-    pieces: list[_Piece]
-
-    def copy(self, out: np.ndarray | None = None) -> np.ndarray:
-        copied, indices = LazySamples.copy(self, out), self.indices.ravel()
-        rows = copied.reshape(len(indices), math.prod(self.array.shape[1:]))
-        count = max(1, PIECE_BYTES // max(rows[0].nbytes, 1))
-        for start in range(0, len(rows), count):
-            samples = LazySamples(self.array, indices[start : start + count], self.dtype)
-            self.pieces.append(_Piece(samples, _hash(rows[start : start + count])))
-        return copied
-
-
 @dataclass(frozen=True)
 class EarlyChunk:
     batches: list[Batch]
@@ -58,16 +43,23 @@ class EarlyChunk:
     @classmethod
     def place(cls, batches: list[HostBatch], engine: Engine) -> Self:
         pieces: list[_Piece] = []
-
-        def hashed(samples: LazySamples) -> LazySamples:
-            return _HashedSamples(samples.array, samples.indices, samples.dtype, pieces)
-
-        return cls(place_together(batches, engine, hashed), pieces)
+        placed = place_together(batches, engine, lambda *copy: pieces.extend(_pieces_of(*copy)))
+        return cls(placed, pieces)
 
     def is_unchanged(self, executor: Executor, threads: int) -> bool:
         """Whether the arrays still hold what is on the devices."""
         shares = (self.pieces[first::threads] for first in range(threads))
         return all(executor.map(_are_unchanged, shares))
+
+
+def _pieces_of(samples: LazySamples, copied: np.ndarray) -> Iterator[_Piece]:
+    """It hashes the copy, since a callback may be changing the array at that moment."""
+    indices = samples.indices.ravel()
+    rows = copied.reshape(len(indices), math.prod(samples.array.shape[1:]))
+    count = max(1, PIECE_BYTES // max(rows[0].nbytes, 1))
+    for start in range(0, len(rows), count):
+        part = LazySamples(samples.array, indices[start : start + count], samples.dtype)
+        yield _Piece(part, _hash(rows[start : start + count]))
 
 
 def _is_mapped(owner: object) -> bool:

@@ -7,13 +7,12 @@ host. Only the transfer to the devices overlaps with the next turn.
 import functools
 import threading
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import TypeVar
 
-import numpy as np
+import keras
 
 from kmgpu.engines.protocol import Batch, Engine
-from kmgpu.training.data.batches import HostBatch, LazySamples, place_together
+from kmgpu.training.data.batches import HostBatch, place_together
 
 T = TypeVar("T")
 
@@ -21,22 +20,20 @@ T = TypeVar("T")
 class Turn:
     def __init__(self) -> None:
         self.ended = threading.Event()
-        self._arrays_left = 0
 
     def place(self, batch: HostBatch, engine: Engine) -> list[Batch]:
         """Ends the turn as soon as the batch's own memory is no longer needed."""
         if batch.unsharded:  # those arrays are sent from where they are
             return [batch.place(engine)]
-        return place_together([batch], engine, self._counted)
+        left = sum(array is not None for array in keras.tree.flatten(batch.arrays))
 
-    def _counted(self, samples: LazySamples) -> LazySamples:
-        self._arrays_left += 1
-        return _ReportingSamples(samples.array, samples.indices, samples.dtype, self._count_copy)
+        def count_copy(*_: object) -> None:
+            nonlocal left
+            left -= 1
+            if not left:
+                self.ended.set()
 
-    def _count_copy(self) -> None:
-        self._arrays_left -= 1
-        if not self._arrays_left:
-            self.ended.set()
+        return place_together([batch], engine, count_copy)
 
 
 def in_turns(work: Callable[[Turn], T]) -> Iterator[Callable[[], T]]:
@@ -55,13 +52,3 @@ def in_turns(work: Callable[[Turn], T]) -> Iterator[Callable[[], T]]:
         turn = Turn()
         yield functools.partial(job, before, turn)
         before = turn
-
-
-@dataclass(frozen=True, slots=True)
-class _ReportingSamples(LazySamples):
-    report: Callable[[], None]
-
-    def copy(self, out: np.ndarray | None = None) -> np.ndarray:
-        copied = LazySamples.copy(self, out)
-        self.report()
-        return copied
