@@ -95,23 +95,46 @@ def test_a_workers_shard_keeps_its_own_batch_size():
     assert isinstance(open_source(pipeline, steps=steps, is_shard=True), StreamSource)
 
 
-def test_a_preprocessor_that_a_callback_sets_is_never_ignored():
-    seen = []
+def fit_with_late_preprocessor(hook, when, x, y, **options):
+    """Returns the model, its history, and the samples that the preprocessor was given."""
+    model, seen = seeded(classifier), []
 
-    def late_preprocessor(x):
-        seen.append(x)
-        return x
+    def doubling(samples):
+        seen.extend(samples)
+        return 2 * samples
 
-    def final_loss(preprocessor):
-        model = seeded(lambda: classifier(preprocessor=preprocessor))
-        setter = keras.callbacks.LambdaCallback(
-            on_epoch_end=lambda *_: setattr(model, "preprocessor", late_preprocessor)
-        )
-        options = {"batch_size": 2, "epochs": 5, "callbacks": [setter], "verbose": 0}
-        return kmgpu.Trainer(model, 1).fit(X, LABELS, **options).history["loss"][-1]
+    def set_preprocessor(index, logs):
+        if index == when:
+            model.preprocessor = doubling
 
-    with pytest.raises(ValueError, match="began without one"):
-        final_loss(None)
-    assert not seen
-    assert np.isfinite(final_loss(keras.layers.Identity()))
-    assert seen
+    setter = keras.callbacks.LambdaCallback(**{hook: set_preprocessor})
+    history = kmgpu.Trainer(model, 2).fit(x, y, callbacks=[setter], verbose=0, **options)
+    return model, history.history, np.array(seen)
+
+
+def assert_same_weights(model, expected):
+    for ours, theirs in zip(model.get_weights(), expected.get_weights(), strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-5)
+
+
+def test_a_preprocessor_that_a_callback_sets_applies_to_the_next_epochs_and_their_validation():
+    options = {"batch_size": 4, "validation_data": (X, LABELS)}
+    model, found, _ = fit_with_late_preprocessor("on_epoch_end", 0, X, LABELS, epochs=3, **options)
+    expected = seeded(classifier)
+    expected.fit(X, LABELS, batch_size=4, verbose=0)
+    expected.preprocessor = keras.layers.Rescaling(2.0)
+    later = expected.fit(X, LABELS, epochs=2, verbose=0, **options).history
+    assert_same_weights(model, expected)
+    np.testing.assert_allclose(found["val_loss"][1:], later["val_loss"], rtol=1e-4)
+
+
+def test_a_preprocessor_that_a_callback_sets_within_an_epoch_applies_to_the_rest_of_it():
+    x, y = images(1200, size=8) / 255, np.arange(1200) % 2
+    model, _, seen = fit_with_late_preprocessor("on_train_batch_end", 3, x, y, batch_size=2)
+    # As in KerasHub, the batches that were already read ahead stay as they are.
+    before = len(x) - len(seen)
+    assert 8 <= before < len(x) / 2
+    np.testing.assert_array_equal(seen, x[before:])
+    expected = seeded(classifier)
+    expected.fit(np.concatenate([x[:before], 2 * seen]), y, batch_size=2, verbose=0)
+    assert_same_weights(model, expected)

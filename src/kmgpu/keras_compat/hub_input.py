@@ -4,6 +4,7 @@ The pipeline stacks each batch from single samples, in fresh memory, and every w
 of it. If the task has no preprocessor, the same batches can be taken straight from the arrays.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import keras
@@ -23,6 +24,7 @@ class BatchedArrays(NamedTuple):
     data: Any  # `x`, `(x, y)` or `(x, y, sample_weight)`
     batch_size: int
     task: Any
+    preprocess: Callable[[Any], Any]  # what the pipeline applies to each batch
 
 
 def arrays_behind(pipeline: Any, steps: int | None) -> BatchedArrays | None:
@@ -36,11 +38,12 @@ def arrays_behind(pipeline: Any, steps: int | None) -> BatchedArrays | None:
     source, batch_size = getattr(start, "_source", None), getattr(batching, "_batch_size", None)
     if type(source).__name__ != "_TensorLikeSource" or not batch_size or steps != len(batching):
         return None
-    data, task = getattr(source, "inputs", None), _task_of(getattr(mapping, "_map_fn", None))
-    if task is None or task.preprocessor is not None:
+    data, preprocess = getattr(source, "inputs", None), getattr(mapping, "_map_fn", None)
+    task = _task_of(preprocess)
+    if preprocess is None or task is None or task.preprocessor is not None:
         return None
     is_numeric = all(map(_holds_numbers, keras.tree.flatten(data)))
-    return BatchedArrays(data, batch_size, task) if is_numeric else None
+    return BatchedArrays(data, batch_size, task, preprocess) if is_numeric else None
 
 
 def _task_of(function: Any) -> Any:

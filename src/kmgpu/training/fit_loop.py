@@ -15,7 +15,6 @@ from kmgpu.training import coordination
 from kmgpu.training.callback_runner import CallbackRunner
 from kmgpu.training.checkpoint.backup import Backup, Position
 from kmgpu.training.checkpoint.termination import Termination
-from kmgpu.training.data.hub_arrays import require_no_new_preprocessor
 from kmgpu.training.data.prefetcher import Prefetcher
 from kmgpu.training.data.protocol import DataOrder, Source
 from kmgpu.training.data.worker_sources import require_same_arrays
@@ -99,9 +98,8 @@ class FitLoop:
         self.runner.call("on_epoch_begin", epoch, {})
         if backup:
             backup.restore_within_epoch()
-        for source in [self.source, *([self.validation.source] if self.validation else [])]:
-            require_no_new_preprocessor(source)
-            if data_may_change and cluster.worker_count() > 1:
+        if data_may_change and cluster.worker_count() > 1:
+            for source in [self.source, *([self.validation.source] if self.validation else [])]:
                 require_same_arrays(source)
         strategy, loop = self._train(prefetcher, start)
         stopped = self.runner.is_stopped(model, "train")

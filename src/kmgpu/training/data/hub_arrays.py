@@ -1,5 +1,6 @@
 """The `Source` for a KerasHub task with no preprocessor: the arrays behind its pipeline."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 import keras
@@ -8,7 +9,8 @@ import numpy as np
 from kmgpu.keras_compat.hub_input import BatchedArrays
 from kmgpu.training.data.arrays import ArraySource
 from kmgpu.training.data.batches import HostBatch
-from kmgpu.training.data.protocol import InputOptions, Source
+from kmgpu.training.data.protocol import InputOptions
+from kmgpu.training.data.streams import BatchReader
 
 
 class HubArraySource(ArraySource):
@@ -18,16 +20,15 @@ class HubArraySource(ArraySource):
         x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(found.data)
         in_order = replace(options, batch_size=found.batch_size, shuffle=False)
         super().__init__(x, y, sample_weight, in_order)
-        self._data, self.task = found.data, found.task
+        self._found, self._reader = found, BatchReader(None, options.keeps_sparse)
+
+    def has_preprocessor(self) -> bool:
+        """A callback may give the task one at any time."""
+        return self._found.task.preprocessor is not None
+
+    def preprocessed(self, batches: Iterator[HostBatch]) -> Iterator[HostBatch]:
+        """What KerasHub's pipeline makes of these batches."""
+        return self._reader.read(self._found.preprocess(batch.to_numpy()) for batch in batches)
 
     def _batch(self, indices: np.ndarray) -> HostBatch:
-        return HostBatch(self._data, indices)
-
-
-def require_no_new_preprocessor(source: Source) -> None:
-    if isinstance(source, HubArraySource) and source.task.preprocessor is not None:
-        raise ValueError(
-            "A callback has given the task a preprocessor, but this fit began without one and "
-            "takes its batches straight from the arrays. Start another fit instead, or begin with "
-            "a preprocessor that changes nothing, such as keras.layers.Identity()."
-        )
+        return HostBatch(self._found.data, indices)

@@ -17,6 +17,7 @@ from kmgpu.engines.batch_sharding import BatchSharding
 from kmgpu.engines.protocol import Batch, Engine
 from kmgpu.training.data.batches import HostBatch, place_together
 from kmgpu.training.data.early_chunks import EarlyChunk
+from kmgpu.training.data.hub_arrays import HubArraySource
 from kmgpu.training.data.protocol import Source
 from kmgpu.training.data.read_ahead import ReadAhead
 from kmgpu.training.data.recorder import current_recorder
@@ -125,6 +126,8 @@ class Prefetcher:
             else:
                 stream = stack.enter_context(self._source.epoch(epoch, skip))
                 chunks = self._streamed(stream, stack)
+            if isinstance(self._source, HubArraySource):
+                chunks = self._preprocessed_if_needed(self._source, chunks, skip, stack)
             chunks = itertools.takewhile(bool, chunks)
             yield self._recorder.timed_waits(chunks) if self._recorder else chunks
 
@@ -146,6 +149,23 @@ class Prefetcher:
         self._drop_prefetched()
         jobs = self._static_jobs(range(self._epoch, self._epoch + 1), step)
         yield from stack.enter_context(self._prefetch(jobs))
+
+    def _preprocessed_if_needed(
+        self,
+        source: HubArraySource,
+        chunks: Iterator[list[Batch]],
+        step: int,
+        stack: contextlib.ExitStack,
+    ) -> Iterator[list[Batch]]:
+        while not source.has_preprocessor():
+            chunk = next(chunks)
+            step += len(chunk)
+            yield chunk
+        self._last_epoch = None
+        self._drop_prefetched()
+        stack.close()
+        batches = stack.enter_context(source.epoch(self._epoch, step))
+        yield from self._streamed(source.preprocessed(batches), stack)
 
     def _drop_prefetched(self) -> None:
         self._across_epochs, self._is_within_epoch = None, False
