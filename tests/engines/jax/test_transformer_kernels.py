@@ -21,6 +21,23 @@ def small_shapes_and_no_cudnn(monkeypatch):
     monkeypatch.setattr("kmgpu.engines.jax.kernels.attention.FEWEST_SCORES", 1)
 
 
+@pytest.fixture
+def overwriting(monkeypatch):
+    """Has the gradient of even a few logits written over them. Lists the rows of each kernel."""
+    from kmgpu.engines.jax.kernels import cross_entropy, logits_gradient, pallas_call
+
+    rows, kernel = [], logits_gradient.over_logits
+
+    def noting(logits, *arrays, **options):
+        rows.append(len(logits))
+        return kernel(logits, *arrays, **options)
+
+    monkeypatch.setattr(logits_gradient, "over_logits", noting)
+    monkeypatch.setattr(cross_entropy, "FEWEST_OVERWRITTEN_LOGITS", 1)
+    monkeypatch.setattr(pallas_call, "INTERPRET", True)
+    return rows
+
+
 def both_ways(function, *inputs, differ=True):
     """The result and the gradients, stock and substituted."""
     import jax
@@ -187,6 +204,39 @@ def test_cross_entropy_reads_a_product_as_it_is_stored(scale, classes):
         np.testing.assert_allclose(ours, stock, rtol=4e-3, atol=2e-3 * scale)
 
 
+@pytest.mark.parametrize(("classes", "scale"), [(2051, 1), (8192, 64), (9400, 1)])
+def test_the_gradient_that_overwrites_the_logits_is_the_stock_one(classes, scale, overwriting):
+    labels = np.array([[0, classes - 1, classes // 2], [-1, classes, -100]])
+    for stock, ours in both_ways(loss_of_product(labels), *product_inputs(scale, classes)):
+        np.testing.assert_allclose(ours, stock, rtol=4e-3, atol=2e-3 * scale)
+    assert set(overwriting) == {6}
+
+
+def test_logits_that_are_read_after_the_backward_pass_are_intact(overwriting):
+    import jax
+
+    from kmgpu.engines.jax.kernels.substitution import with_gpu_kernels
+
+    def loss_and_logits(x, kernel):
+        logits = ops.matmul(x, kernel)
+        return keras.losses.SparseCategoricalCrossentropy(True)(LABELS, logits), logits
+
+    x, kernel = product_inputs(1, 2112)
+    _, logits = jax.jit(with_gpu_kernels(jax.grad(loss_and_logits, has_aux=True), True))(x, kernel)
+    np.testing.assert_array_equal(logits, x @ kernel)
+    assert overwriting
+
+
+def test_a_second_derivative_does_not_overwrite_the_logits(overwriting):
+    import jax
+
+    def slopes(x, kernel):
+        return jax.grad(lambda x: loss_of_product(LABELS)(x, kernel).sum())(x)
+
+    for stock, ours in both_ways(slopes, *product_inputs(1), differ=False):
+        np.testing.assert_array_equal(ours, stock)
+
+
 @pytest.mark.parametrize(
     "loss",
     [
@@ -273,8 +323,12 @@ def test_cudnn_runs_forward_once_and_unpadded_for_each_form(length, masked, form
     ("options", "has_bias"),
     [({}, True), ({}, False), (PARTITIONED_BY_KMGPU, False), ({"shard": "weights"}, False)],
 )
-def test_a_language_model_stays_sharded_and_exact(options, has_bias, monkeypatch):
+@pytest.mark.parametrize("on_hopper", [False, True])
+def test_a_language_model_stays_sharded_and_exact(
+    options, has_bias, on_hopper, overwriting, monkeypatch
+):
     monkeypatch.setattr("kmgpu.engines.jax.looping.on_gpus", lambda _: True)
+    monkeypatch.setattr("kmgpu.engines.jax.looping.on_hopper", lambda _: on_hopper)
 
     def build():
         half = {"dtype": "mixed_bfloat16"}
@@ -292,3 +346,4 @@ def test_a_language_model_stays_sharded_and_exact(options, has_bias, monkeypatch
     with gather_warnings() as said:
         assert_exact(build, data, devices=2, tolerance=2e-2, trainer_options=options)
     assert not said
+    assert bool(overwriting) == (on_hopper and not has_bias)

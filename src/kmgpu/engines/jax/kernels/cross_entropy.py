@@ -7,12 +7,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.sharding import NamedSharding
 
+from kmgpu.engines.jax.kernels import logits_gradient
 from kmgpu.engines.jax.kernels.operations import is_16_bit
+from kmgpu.engines.jax.kernels.pallas_call import per_sample
 from kmgpu.engines.protocol import Tensor
 
 # With fewer, the loss is too small a part of a step to matter.
 FEWEST_CLASSES = 2048
+# Fewer take too little memory to be worth a kernel that has no second derivative.
+FEWEST_OVERWRITTEN_LOGITS = 2**25
 # A billion exponentials of a little more than this still add up in float32.
 _HUGE_LOSS = 64
 
@@ -24,7 +29,8 @@ class Logits:
     and adding it again to the gradient, would slow the passes over a step's largest array.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, on_hopper: bool = False, by_samples: NamedSharding | None = None) -> None:
+        self._on_hopper, self._by_samples = on_hopper, by_samples
         self._stored: Tensor = None
         self._product: Tensor = None  # as the model sees it
         self._cast: Tensor = None
@@ -56,8 +62,17 @@ class Logits:
         # Without the barrier, XLA may round the product for some of its readers and not for others.
         logits = lax.optimization_barrier(self._stored) if output is self._cast else output
         nearest = labels.clip(0, classes - 1).reshape(logits.shape[:-1])
-        losses = _loss(logits, nearest, classes).reshape(labels.shape)
-        return jnp.where((labels >= 0) & (labels < classes), losses, 0)  # as in Keras
+        if self._can_overwrite(logits):
+            losses = _overwriting_loss(logits, nearest, classes, self._by_samples)
+        else:
+            losses = _loss(logits, nearest, classes)
+        is_class = (labels >= 0) & (labels < classes)
+        return jnp.where(is_class, losses.reshape(labels.shape), 0)  # as in Keras
+
+    def _can_overwrite(self, logits: jax.Array) -> bool:
+        devices = self._by_samples.num_devices if self._by_samples else 1
+        is_large = is_16_bit(logits) and logits.size >= FEWEST_OVERWRITTEN_LOGITS
+        return self._on_hopper and is_large and len(logits) % devices == 0
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
@@ -75,6 +90,29 @@ def _loss_jvp(classes: int, primals: tuple, tangents: tuple) -> tuple:
     is_label = _columns(logits) == labels[..., None]
     slopes = jnp.exp(_widened(logits, classes) - total[..., None]) - is_label
     return losses, (slopes * d_logits.astype("float32")).sum(-1)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2, 3))
+def _overwriting_loss(
+    logits: jax.Array, labels: jax.Array, classes: int, by_samples: NamedSharding | None
+) -> jax.Array:
+    """As `_loss` for a matrix, whose gradient then takes its place in memory."""
+    return _with_logsumexp(logits, labels, classes)[0]
+
+
+def _forward(logits: jax.Array, labels: jax.Array, classes: int, _: Any) -> tuple:
+    losses, total = _with_logsumexp(logits, labels, classes)
+    return losses, (logits, labels, total)
+
+
+def _backward(
+    classes: int, by_samples: NamedSharding | None, saved: tuple, d_losses: jax.Array
+) -> tuple:
+    kernel = logits_gradient.over_logits
+    return *per_sample(kernel, by_samples, *saved, d_losses, classes=classes), None
+
+
+_overwriting_loss.defvjp(_forward, _backward)
 
 
 def _with_logsumexp(logits: jax.Array, labels: jax.Array, classes: int) -> tuple:

@@ -72,7 +72,7 @@ class GpuKernels(Interceptor):
     def __init__(self, on_hopper: bool, by_samples: NamedSharding | None, without: str) -> None:
         self._left_stock = _REPLACED[without] if without else ()
         self._by_samples = by_samples
-        logits = cross_entropy.Logits()
+        logits = cross_entropy.Logits(on_hopper, by_samples)
         self._operations: dict[str, Callable] = {
             "convert_to_tensor": logits.convert_to_tensor,
             "einsum": operations.einsum,
