@@ -240,6 +240,11 @@ def test_a_sixteenth_of_the_batch_takes_far_more_than_a_sixteenth_of_the_time():
     assert rates[128] < 0.6 * rates[2048]
 
 
+def test_only_the_cifar_cnn_has_steps_below_a_millisecond():
+    workloads = Site(ROOT, str, Cache()).programs(GPU.name)
+    assert {it.one_gpu.model for it in workloads if it.step_sec < 1e-3} == {"cifar_cnn"}
+
+
 def test_resnet56_is_predicted_to_be_slower_on_eight_gpus_with_a_fixed_global_batch():
     workloads = Site(ROOT, str, Cache()).programs(GPU.name)
     for workload in (it for it in workloads if it.one_gpu.model == "resnet56"):

@@ -41,6 +41,15 @@ def test_the_bytes_are_those_of_the_program_for_several(results, call):
     assert call.program_megabytes("h100", "vgg16") == call.program_speedup("h100", "vgg16", 8) == ""
 
 
+def test_the_share_is_that_of_the_workloads_with_such_a_step_time(results, call):
+    short = [replace(row, model="vgg16", batch_per_device=4) for row in (ONE, EIGHT)]
+    SHARE.write(results / "h100/share.csv", [ONE, STATISTICS, *short])
+    assert call.program_share("h100") == "0.50 to 1.00"
+    assert call.program_share("h100", below_ms=1) == "0.50"
+    assert call.program_share("h100", from_ms=1) == "1.00"
+    assert call.program_share("h100", from_ms=11) == ""
+
+
 @pytest.mark.parametrize("batch", [64, 32])
 def test_a_machines_page_predicts_from_the_program_of_the_same_workload(results, call, batch):
     same = {"model": "resnet50", "precision": "float32", "backend": "jax"}

@@ -3,6 +3,8 @@
 The figures are empty until the machine has run the share suite on an H100 SXM.
 """
 
+import math
+
 from kmgpu.prediction.api import DEVICE_COUNTS
 from kmgpu.prediction.scaling.program import Cluster
 from kmgpu.report import wording
@@ -11,7 +13,7 @@ from kmgpu.report.charts.program import BATCH_SERIES, predicted_speedup_chart
 from kmgpu.report.figures import data_links, figure
 from kmgpu.report.site import Site
 from kmgpu.report.tables.builder import Cell, Cells, html_table
-from kmgpu.results.share import SUITE
+from kmgpu.results.share import SUITE, ratio_to_one_gpu
 
 
 def program_curves(site: Site, machine: str, *models: str, most_gpus: int = 64) -> str:
@@ -48,6 +50,13 @@ def program_speedup(
     found = (it for it in site.programs(machine) if it.one_gpu.model == model)
     speedups = [it.speedup(gpus, fixed_global_batch).median for it in found]
     return wording.value_range(speedups, ".1f") if speedups else ""
+
+
+def program_share(site: Site, machine: str, from_ms: float = 0, below_ms: float = math.inf) -> str:
+    """One GPU's rate in the largest program over that in its own, for steps of such a length."""
+    runs = (it.programs for it in site.programs(machine) if from_ms <= 1e3 * it.step_sec < below_ms)
+    ratios = [ratio for run in runs if (ratio := ratio_to_one_gpu(run[-1], run))]
+    return wording.value_range(ratios, ".2f") if ratios else ""
 
 
 def program_megabytes(site: Site, machine: str, model: str) -> str:
