@@ -79,6 +79,27 @@ def test_a_script_may_skip_the_stage_that_it_has_finished(tmp_path):
     assert fit(build(), tmp_path).epoch == [1, 2]
 
 
+@pytest.mark.parametrize("changed_by_user", [False, True])
+def test_a_model_that_its_callback_has_changed_still_resumes(changed_by_user, tmp_path):
+    model = build()
+    layer = next(it for it in model.layers if hasattr(it, "activation"))
+
+    def set_activation(name):
+        layer.activation = keras.activations.get(name)
+
+    changing = keras.callbacks.LambdaCallback(on_train_begin=lambda _: set_activation("elu"))
+    with pytest.raises(Crash):
+        fit(model, tmp_path, changing, CrashAtStep(5))
+    if changed_by_user:
+        set_activation("relu")
+        assert fit(model, tmp_path).epoch == [0, 1, 2]
+        return
+    with pytest.raises(Crash):
+        fit(model, tmp_path, changing, CrashAtStep(5))
+    as_in_a_new_process()
+    assert fit(build(), tmp_path).epoch == [2]
+
+
 def test_another_model_with_the_same_shapes_is_refused(tmp_path):
     with pytest.raises(Crash):
         fit(build(), tmp_path, CrashAtStep(5))

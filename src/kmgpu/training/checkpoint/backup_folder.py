@@ -19,7 +19,7 @@ import keras
 from filelock import FileLock, Timeout
 
 from kmgpu.training.checkpoint import backup_file
-from kmgpu.training.checkpoint.fit_identity import FitIdentity
+from kmgpu.training.checkpoint.fit_identity import FitIdentity, model_settings
 from kmgpu.training.checkpoint.shard_folder import ShardFolder, delete_leftovers, sync_names
 
 _STEM = "kmgpu-backup"
@@ -34,13 +34,17 @@ class _Saved(NamedTuple):
     shards: ShardFolder | None = None
 
 
+class _Interrupted(NamedTuple):
+    model: weakref.ref
+    settings: dict[str, str]  # as the fit left them: its callbacks may have changed some
+
+
 @dataclass
 class _FitLog:
     """What this process has done with one folder."""
 
     fits: list[FitIdentity] = field(default_factory=list)
-    # Each fit that raised, with the model that it trained.
-    interrupted: dict[str, weakref.ref] = field(default_factory=dict)
+    interrupted: dict[str, _Interrupted] = field(default_factory=dict)  # each fit that raised
     # For each backup, how many other fits have run since it was last interrupted or first seen.
     passed: Counter[str] = field(default_factory=Counter)
     final_state: str | None = None  # of the last fit, if that has finished and kept its backup
@@ -88,7 +92,7 @@ class BackupFolder:
                 own, key=lambda s: (len(self._fit.matching_fields(s.owner)), -len(s.earlier))
             )
             self.path, self._earlier, self._shards = best.path, best.earlier, best.shards
-            self._fit = replace(self._fit, id=best.owner.id)
+            self._fit = replace(self._compared_with(best), id=best.owner.id)
             return True
         for saved in found:
             conflict = self._fit.conflict(saved.owner)
@@ -142,7 +146,8 @@ class BackupFolder:
         if self._has_saved and not self._has_finished:
             log = self._log
             log.fits, log.final_state = [*self._earlier, self._fit.abridged()], None
-            log.interrupted[self._fit.id] = weakref.ref(self._model)
+            settings = dict(model_settings(self._model))
+            log.interrupted[self._fit.id] = _Interrupted(weakref.ref(self._model), settings)
             log.passed.update(self._found_ids)
             for fit_id in log.interrupted:  # a process that catches the error may start again
                 log.passed[fit_id] = 0
@@ -180,7 +185,7 @@ class BackupFolder:
         return _Saved(path, owner, [])
 
     def _is_own(self, saved: _Saved) -> bool:
-        fit, owner, log = self._fit, saved.owner, self._log
+        fit, owner, log = self._compared_with(saved), saved.owner, self._log
         matching = fit.matching_fields(owner)
         if "model" not in matching or matching.isdisjoint({"initial_epoch", "epochs"}):
             return False
@@ -210,5 +215,13 @@ class BackupFolder:
         return self._is_unfinished(saved) and len(saved.earlier) <= passed
 
     def _interrupted_this_model(self, saved: _Saved) -> bool:
-        model = self._log.interrupted.get(saved.owner.id)
-        return model is not None and model() is self._model
+        interrupted = self._log.interrupted.get(saved.owner.id)
+        return interrupted is not None and interrupted.model() is self._model
+
+    def _compared_with(self, saved: _Saved) -> FitIdentity:
+        """This fit, without what the saved one's callbacks have changed in the same model."""
+        is_as_left = (
+            self._interrupted_this_model(saved)
+            and self._log.interrupted[saved.owner.id].settings == self._fit.model
+        )
+        return replace(self._fit, model=saved.owner.model) if is_as_left else self._fit

@@ -45,7 +45,7 @@ class FitIdentity:
         config = _config(optimizer)
         is_new = optimizer is None or not int(step_counter(optimizer).numpy())
         return cls(
-            model=dict(_model_settings(model)),
+            model=dict(model_settings(model)),
             optimizer=dict(_settings("the optimizer's", config)),
             optimizer_context=[
                 source.identity,
@@ -84,7 +84,7 @@ class FitIdentity:
         return self.matching_fields(other) == self.matching_fields(self)
 
 
-def _model_settings(model: keras.Model) -> Iterator[tuple[str, str]]:
+def model_settings(model: keras.Model) -> Iterator[tuple[str, str]]:
     """Names layers by position, since Keras numbers their names across the whole process."""
     layers = all_layers(model)
     yield "the number of layers", str(len(layers))
