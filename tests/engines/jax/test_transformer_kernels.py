@@ -347,3 +347,49 @@ def test_a_language_model_stays_sharded_and_exact(
         assert_exact(build, data, devices=2, tolerance=2e-2, trainer_options=options)
     assert not said
     assert bool(overwriting) == (on_hopper and not has_bias)
+
+
+class ForwardGradient(keras.Model):
+    """Descends along one direction, by the slope that `jax.jvp` finds."""
+
+    def train_step(self, state, data):
+        import jax
+
+        (weights, others, optimizer, metrics), (x, y) = state, data
+
+        def loss(weights):
+            return self.loss(y, self.stateless_call(weights, others, x, training=True)[0])
+
+        direction = [ops.cos(9 * weight) for weight in weights]
+        value, slope = jax.jvp(loss, (weights,), (direction,))
+        steps = [slope * part for part in direction]
+        weights, optimizer = self.optimizer.stateless_apply(optimizer, steps, weights)
+        return {"loss": value}, (weights, others, optimizer, metrics)
+
+
+@pytest.mark.parametrize(("devices", "options"), [(1, {}), (2, {}), (2, PARTITIONED_BY_KMGPU)])
+@pytest.mark.parametrize("form", ["attention", "attention with dropout", "cross-entropy"])
+def test_a_forward_mode_derivative_takes_the_stock_layers(
+    form, devices, options, overwriting, monkeypatch
+):
+    for name in "on_gpus", "on_hopper":
+        monkeypatch.setattr(f"kmgpu.engines.jax.looping.{name}", lambda _: True)
+    monkeypatch.setattr("kmgpu.engines.jax.kernels.attention_dropout.FEWEST_SCORES", 1)
+
+    def build():
+        half = {"dtype": "mixed_bfloat16"}
+        tokens = keras.Input((LENGTH,), dtype="int32")
+        x = layers.Embedding(9, 8, **half)(tokens)
+        if form != "cross-entropy":
+            attention = layers.MultiHeadAttention(2, 16, dropout=("dropout" in form) / 4, **half)
+            x = attention(x, x, use_causal_mask=True)
+        logits = layers.Dense(2051 if form == "cross-entropy" else 9, use_bias=False, **half)(x)
+        loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+        optimizer = keras.optimizers.SGD(5.0 if form == "cross-entropy" else 0.1)
+        return compiled(ForwardGradient(tokens, logits), loss, optimizer=optimizer)
+
+    tokens = np.random.default_rng(4).integers(1, 9, (8, LENGTH))
+    data = {"x": tokens, "y": tokens}
+    with gather_warnings() as said:
+        assert_exact(build, data, devices=devices, tolerance=5e-2, trainer_options=options)
+    assert not said

@@ -14,6 +14,7 @@ from kmgpu.engines.interrupts import interrupts_held
 from kmgpu.engines.jax.allocation import LARGE_SHARE_OF_FREE_MEMORY, allocation_lock
 from kmgpu.engines.jax.compilation import Executables, overlap_options, product_options
 from kmgpu.engines.jax.devices import free_bytes, on_gpus
+from kmgpu.engines.jax.kernels.substitution import without_gpu_kernels
 from kmgpu.engines.jax.placement import HostCopy
 from kmgpu.engines.jax.replica_state import JaxReplicaState
 from kmgpu.engines.jax.sharded_storage import stored_type
@@ -118,10 +119,27 @@ class JaxCompiledStep:
 
     def compile(self, batch: Batch) -> Any:
         """It moves no variable, so it can tell how much memory the step would need."""
-        step = functools.partial(self.step, batch.batch_size)
         if not self.jit:
+            step = functools.partial(self.step, batch.batch_size)
             self._compiled[batch.signature] = functools.partial(_run_eagerly, step, self.sharding)
             return self._compiled[batch.signature]
+        with gc_paused():
+            traced = self._trace(batch)
+            try:
+                lowered = traced.lower()
+            except TypeError:  # only now does JAX miss a faster form's forward-mode derivative
+                with without_gpu_kernels():
+                    traced = self._trace(batch)
+                lowered = traced.lower()
+        self.traces[batch.signature] = traced
+        graphs = on_gpus(self.sharding) and current_tuning().cuda_graphs
+        with compiling_on(self.sharding):
+            compiled = self.executables.compile(lowered, graphs, constant_bytes(traced))
+        self._compiled[batch.signature] = compiled
+        return compiled
+
+    def _trace(self, batch: Batch) -> jax.stages.Traced:
+        step = functools.partial(self.step, batch.batch_size)
         variables = list(map(stored_type, self.variables, self.shardings))
         state = StepState(variables, self.replica_state.arrays if self.replica_state else [])
         options = product_options(self.variables) if on_gpus(self.sharding) else {}
@@ -131,14 +149,7 @@ class JaxCompiledStep:
             out_shardings=(jax.tree.map(lambda array: array.sharding, state), None),
             compiler_options=options | overlap_options(self.sharding) or None,
         )
-        with gc_paused():
-            traced = self.traces[batch.signature] = jitted.trace(state, batch.data)
-            lowered = traced.lower()
-        graphs = on_gpus(self.sharding) and current_tuning().cuda_graphs
-        with compiling_on(self.sharding):
-            compiled = self.executables.compile(lowered, graphs, constant_bytes(traced))
-        self._compiled[batch.signature] = compiled
-        return compiled
+        return jitted.trace(state, batch.data)
 
 
 def constant_bytes(traced: jax.stages.Traced) -> int:

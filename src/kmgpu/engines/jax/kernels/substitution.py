@@ -1,8 +1,10 @@
 """Substitutes the faster forms for stock layers and operations while a step is traced."""
 
+import contextlib
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import jax
@@ -44,6 +46,17 @@ _REPLACED: dict[str, tuple[type | str, ...]] = {
     "relu": ("relu",),
     "batch_norm": ("moments",),
 }
+_stays_stock = ContextVar("stays_stock", default=False)
+
+
+@contextlib.contextmanager
+def without_gpu_kernels() -> Iterator[None]:
+    """A step that is traced inside keeps Keras's own layers and operations."""
+    token = _stays_stock.set(True)
+    try:
+        yield
+    finally:
+        _stays_stock.reset(token)
 
 
 def with_gpu_kernels(
@@ -59,6 +72,8 @@ def with_gpu_kernels(
     """
 
     def substituted(*args: Any) -> Any:
+        if _stays_stock.get():
+            return step(*args)
         try:
             with intercepted(GpuKernels(on_hopper, by_samples, without)):
                 return step(*args)

@@ -245,3 +245,9 @@ def _fused_attention(eqn: Equation) -> list[Partition]:
 @rule("kmgpu_per_sample")
 def _per_sample(eqn: Equation) -> list[Partition]:
     return [Partition((0,) * len(eqn.node.inputs), (0,) * len(eqn.node.outputs))]
+
+
+@rule("custom_lin")
+def _forward_mode_of_custom_vjp(eqn: Equation) -> list[Partition]:
+    """JAX would raise this only after kmgpu had warned of gathering the batch."""
+    raise TypeError("can't apply forward-mode autodiff (jvp) to a custom_vjp function.")
