@@ -126,7 +126,7 @@ def test_nchw_gains_nothing_on_the_h100():
         assert rates["channels_first"] < 1.02 * rates["channels_last"]
 
 
-def test_nearly_a_third_of_gpt2s_step_only_passes_over_memory():
+def test_over_a_quarter_of_gpt2s_step_only_passes_over_memory():
     times = ms_by_kind(
         [it for it in KERNELS.read(GPU / "kernels.csv") if it.implementation == "kmgpu"]
     )
@@ -134,10 +134,17 @@ def test_nearly_a_third_of_gpt2s_step_only_passes_over_memory():
     assert 1 / 4 < sum(others) / sum(times.values()) < 1 / 3
 
 
-def test_only_projections_and_attention_gain_more_on_gpt2_than_its_repeats_vary():
+def test_attention_gains_most_on_gpt2_and_only_the_embedding_is_undecided():
     full, *others = (it for it in read_rows(GPU / "ablation.csv") if it.model == "gpt2_124m")
-    slower = {it.settings for it in others if it.samples_per_sec_max < full.samples_per_sec_min}
-    assert slower == {"without_form=attention", "without_form=projections", "gpu_kernels=false"}
+    stock_forms, *without_one = sorted(others, key=lambda it: it.samples_per_sec)
+    forms = [it.settings.removeprefix("without_form=") for it in without_one]
+    assert forms[0] == "attention" and set(forms[1:3]) == {"projections", "cross_entropy"}
+    undecided = [it.settings for it in others if it.samples_per_sec_max >= full.samples_per_sec_min]
+    assert undecided == ["without_form=embedding"]
+    peers = (it for it in read_rows(GPU / "peers.csv") if it.model == "gpt2_124m")
+    plain = next(it for it in peers if it.implementation == "keras_fit")
+    assert stock_forms.settings == "gpu_kernels=false"
+    assert stock_forms.samples_per_sec_min > plain.samples_per_sec_max
 
 
 def test_one_thread_cannot_feed_the_device_and_several_can():

@@ -66,6 +66,7 @@ def test_a_forms_gain_is_undecided_if_the_repeats_overlap(results, call):
         ("void cudnn::fusion::compute_dot_do_o_specialized<true, 64>", "attention"),
         ("input_reduce_fusion_*", "reductions"),
         ("loop_convert_fusion_3", "elementwise"),
+        ("cross_entropy_gradient", "elementwise"),
         ("input_transpose_fusion", "copies and transposes"),
         ("MemcpyD2D", "copies and transposes"),
         ("fusion_40", "other fusions"),

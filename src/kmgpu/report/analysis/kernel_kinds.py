@@ -21,7 +21,7 @@ _PATTERNS = {
     MATRIX_PRODUCTS: r"nvjet|gemm|cublas|cutlass|xmma|splitk|(^|_)dot",
     REDUCTIONS: r"reduce|softmax",
     COPIES: r"^mem(cpy|set)|transpose|copy|concatenate|slice|(^|_)pad|gather|scatter",
-    ELEMENTWISE: r"^(loop|wrapped|input)_",
+    ELEMENTWISE: r"^(loop|wrapped|input)_|^cross_entropy_gradient",
 }
 
 
