@@ -74,7 +74,7 @@ def collective_latency_ms(site: Site, count: int, gpus: int) -> str:
 
 def _row(workload: WorkloadPrograms, gpus: int) -> Cells:
     row = workload.one_gpu
-    step = f"batch {row.batch_per_device:,}, {1e3 * workload.step_sec:.1f} ms"
+    step = f"batch {row.batch_per_device:,}, {1e3 * workload.step_sec:.1f}\N{NO-BREAK SPACE}ms"
     speedups = (workload.speedup(gpus, fixed) for fixed in BATCH_SERIES.values())
     return [
         Cell(wording.model(row.model), step),
