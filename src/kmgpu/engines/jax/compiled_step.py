@@ -3,7 +3,7 @@
 import functools
 import gc
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -14,7 +14,6 @@ from kmgpu.engines.interrupts import interrupts_held
 from kmgpu.engines.jax.allocation import LARGE_SHARE_OF_FREE_MEMORY, allocation_lock
 from kmgpu.engines.jax.compilation import Executables, overlap_options, product_options
 from kmgpu.engines.jax.devices import free_bytes, on_gpus
-from kmgpu.engines.jax.kernels.substitution import without_gpu_kernels
 from kmgpu.engines.jax.placement import HostCopy
 from kmgpu.engines.jax.replica_state import JaxReplicaState
 from kmgpu.engines.jax.sharded_storage import stored_type
@@ -23,7 +22,7 @@ from kmgpu.engines.jax.variable_store import VariableStore
 from kmgpu.engines.jax.worker_cache import compiling_on
 from kmgpu.engines.memory import format_bytes
 from kmgpu.engines.protocol import Batch, Result, Tensor, Tree
-from kmgpu.tuning import current_tuning
+from kmgpu.tuning import current_tuning, tuned
 
 
 class StepState(NamedTuple):
@@ -128,7 +127,7 @@ class JaxCompiledStep:
             try:
                 lowered = traced.lower()
             except TypeError:  # only now does JAX miss a faster form's forward-mode derivative
-                with without_gpu_kernels():
+                with tuned(replace(current_tuning(), gpu_kernels=False)):
                     traced = self._trace(batch)
                 lowered = traced.lower()
         self.traces[batch.signature] = traced

@@ -1,10 +1,8 @@
 """Substitutes the faster forms for stock layers and operations while a step is traced."""
 
-import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterator
-from contextvars import ContextVar
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -28,6 +26,7 @@ from kmgpu.keras_compat.attention import AttentionCall
 from kmgpu.keras_compat.interception import Interceptor, intercepted
 from kmgpu.keras_compat.models import reduction_axes
 from kmgpu.keras_compat.variables import AutocastScope
+from kmgpu.tuning import current_tuning
 
 _MAX_POOLS = (keras.layers.MaxPooling1D, keras.layers.MaxPooling2D, keras.layers.MaxPooling3D)
 _CONVOLUTIONS = (keras.layers.Conv1D, keras.layers.Conv2D, keras.layers.Conv3D)
@@ -46,17 +45,6 @@ _REPLACED: dict[str, tuple[type | str, ...]] = {
     "relu": ("relu",),
     "batch_norm": ("moments",),
 }
-_stays_stock = ContextVar("stays_stock", default=False)
-
-
-@contextlib.contextmanager
-def without_gpu_kernels() -> Iterator[None]:
-    """A step that is traced inside keeps Keras's own layers and operations."""
-    token = _stays_stock.set(True)
-    try:
-        yield
-    finally:
-        _stays_stock.reset(token)
 
 
 def with_gpu_kernels(
@@ -72,7 +60,7 @@ def with_gpu_kernels(
     """
 
     def substituted(*args: Any) -> Any:
-        if _stays_stock.get():
+        if not current_tuning().gpu_kernels:  # as when a step is traced again without them
             return step(*args)
         try:
             with intercepted(GpuKernels(on_hopper, by_samples, without)):
