@@ -99,8 +99,9 @@ class FitLoop:
         if backup:
             backup.restore_within_epoch()
         if data_may_change and cluster.worker_count() > 1:
-            for source in [self.source, *([self.validation.source] if self.validation else [])]:
-                require_same_arrays(source)
+            require_same_arrays(self.source)
+            if self.validation:
+                require_same_arrays(self.validation.source)
         strategy, loop = self._train(prefetcher, start)
         stopped = self.runner.is_stopped(model, "train")
         # A callback's stop is saved at the end of its epoch, so SIGTERM must wait for that.
