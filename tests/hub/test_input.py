@@ -13,7 +13,7 @@ from kmgpu.training.data.hub_arrays import HubArraySource
 from kmgpu.training.data.sources import open_source
 from kmgpu.training.data.streams import StreamSource
 from tests.hub.support import LABELS, assert_same_as_plain, images, keras_hub
-from tests.training.support import seeded
+from tests.training.support import assert_close, seeded
 
 pytestmark = [pytest.mark.keras, pytest.mark.keras_3_15]
 
@@ -112,11 +112,6 @@ def fit_with_late_preprocessor(hook, when, x, y, **options):
     return model, history.history, np.array(seen)
 
 
-def assert_same_weights(model, expected):
-    for ours, theirs in zip(model.get_weights(), expected.get_weights(), strict=True):
-        np.testing.assert_allclose(ours, theirs, atol=1e-5)
-
-
 def test_a_preprocessor_that_a_callback_sets_applies_to_the_next_epochs_and_their_validation():
     options = {"batch_size": 4, "validation_data": (X, LABELS)}
     model, found, _ = fit_with_late_preprocessor("on_epoch_end", 0, X, LABELS, epochs=3, **options)
@@ -124,7 +119,7 @@ def test_a_preprocessor_that_a_callback_sets_applies_to_the_next_epochs_and_thei
     expected.fit(X, LABELS, batch_size=4, verbose=0)
     expected.preprocessor = keras.layers.Rescaling(2.0)
     later = expected.fit(X, LABELS, epochs=2, verbose=0, **options).history
-    assert_same_weights(model, expected)
+    assert_close(model.get_weights(), expected.get_weights(), 5e-6)
     np.testing.assert_allclose(found["val_loss"][1:], later["val_loss"], rtol=1e-4)
 
 
@@ -137,4 +132,4 @@ def test_a_preprocessor_that_a_callback_sets_within_an_epoch_applies_to_the_rest
     np.testing.assert_array_equal(seen, x[before:])
     expected = seeded(classifier)
     expected.fit(np.concatenate([x[:before], 2 * seen]), y, batch_size=2, verbose=0)
-    assert_same_weights(model, expected)
+    assert_close(model.get_weights(), expected.get_weights(), 5e-6)

@@ -321,7 +321,13 @@ def test_cudnn_runs_forward_once_and_unpadded_for_each_form(length, masked, form
 
 @pytest.mark.parametrize(
     ("options", "has_bias"),
-    [({}, True), ({}, False), (PARTITIONED_BY_KMGPU, False), ({"shard": "weights"}, False)],
+    [
+        ({}, True),
+        ({}, False),
+        (PARTITIONED_BY_KMGPU, True),
+        (PARTITIONED_BY_KMGPU, False),
+        ({"shard": "weights"}, False),
+    ],
 )
 @pytest.mark.parametrize("on_hopper", [False, True])
 def test_a_language_model_stays_sharded_and_exact(
