@@ -50,6 +50,18 @@ def test_the_best_pytorch_is_the_fastest_variant_of_the_same_run(results, call):
     assert {"30.0%", "2.00"} <= set(cells_of(call.rates_table("h100", "peers")))
 
 
+@pytest.mark.parametrize(
+    ("rate", "outcome"), [(990, "slower"), (998, "level"), (1004, "level"), (1010, "faster")]
+)
+def test_a_ratio_that_is_shown_as_one_names_no_winner(results, call, rate, outcome):
+    def row(rate, name):
+        no_spread = {"samples_per_sec_min": rate, "samples_per_sec_max": rate}
+        return made_up_row(rate, suite="peers", implementation=name, **no_spread)
+
+    save(results, [row(rate, "kmgpu"), row(1000, "pytorch_tuned")])
+    assert [key for key, it in call.pytorch_outcomes("h100").items() if it] == [outcome]
+
+
 def test_max_autotune_is_compared_with_the_best_default_and_its_gaps_are_named(results, call):
     variants = [
         (800, "resnet50", ""),

@@ -68,11 +68,12 @@ def best_pytorch_table(site: Site, machine: str) -> str:
 
 
 def pytorch_outcomes(site: Site, machine: str) -> dict[str, str]:
-    """The workloads on which kmgpu is `faster` than the best PyTorch, `slower`, or `undecided`."""
+    """Where kmgpu is `faster` than the best PyTorch, `slower`, `level` with it, or `undecided`."""
     gains = _gains_over_pytorch(site, machine)
-    names: dict[str, list[str]] = {"faster": [], "slower": [], "undecided": []}
+    names: dict[str, list[str]] = {"faster": [], "slower": [], "level": [], "undecided": []}
     for gain in gains:
-        ours, outcome = gain.ours, "faster" if gain.ratio > 1 else "slower"
+        ours, shown = gain.ours, round(gain.ratio, 2)  # the text must agree with the table
+        outcome = "faster" if shown > 1 else "slower" if shown < 1 else "level"
         name = _in_a_sentence(ours.model)
         if sum(row.model == ours.model for row, _ in gains) > 1:
             name += f" at a batch of {ours.batch_per_device}"
