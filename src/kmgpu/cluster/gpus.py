@@ -1,14 +1,18 @@
-"""Divides a machine's GPUs among the workers that see the same ones."""
+"""Which machine each worker's GPUs are on, and how workers that see the same ones divide them."""
 
 import contextlib
 import itertools
 import os
 import socket
+from pathlib import Path
 from typing import NamedTuple
 
 import pynvml
 
+from kmgpu import cluster
 from kmgpu.cluster.environment import ClusterError
+
+_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
 
 class VisibleGpus(NamedTuple):
@@ -26,6 +30,15 @@ def visible_gpus() -> VisibleGpus:
         gpus = list(itertools.takewhile(lambda x: x in gpus or x[:4] in ("GPU-", "MIG-"), names))
     host = os.environ.get("NCCL_HOSTID", socket.gethostname())
     return VisibleGpus(" ".join([host, *installed]), gpus)
+
+
+def span_machines() -> bool:
+    """Whether NCCL connects some of the workers over the network. All workers must call it."""
+    if cluster.worker_count() == 1:
+        return False
+    # NCCL tells machines apart in the same way.
+    host = os.environ.get("NCCL_HOSTID") or socket.gethostname() + _BOOT_ID.read_text()
+    return len(set(cluster.all_gather(host))) > 1
 
 
 def share_of(index: int, views: list[VisibleGpus]) -> range:

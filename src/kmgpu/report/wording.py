@@ -69,6 +69,7 @@ _METHODS = {
     "local_sgd": "local SGD",
     "custom_step": "custom step",
     "fused_steps": "fused steps",
+    "collectives_in_graphs": "collectives in CUDA graphs",
     "shard_optimizer": "sharded optimizer",
     "shard_weights": "sharded weights",
     "local_batch_norm": "local batch statistics",

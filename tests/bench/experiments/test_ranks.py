@@ -1,4 +1,5 @@
 import os
+import re
 
 import numpy as np
 import pytest
@@ -66,6 +67,15 @@ def test_two_and_three_ranks_compress_as_simulated_replicas_do_and_shard_a_custo
     for check in checks:
         assert (check.outcome, check.placement, check.ranks_identical) == ("same", "cpu", True)
         assert check.error < (check.distance_from_exact / 10 if check.method == "1bit" else 1e-5)
+
+
+def test_collectives_in_graphs_are_checked_last_and_only_on_jax(tmp_path):
+    command = ["bench", "ranks", "--dry-run", "--output", str(tmp_path)]
+    command.append("--only=collectives_in_graphs")
+    planned = CliRunner().invoke(app, [*command, "--only=int8", "--backend=jax"]).output
+    assert re.findall(r"method=(\w+)", planned) == ["int8", "collectives_in_graphs"] * 2
+    refused = CliRunner().invoke(app, [*command, "--backend=tensorflow"])
+    assert "collectives_in_graphs runs on jax only" in refused.output
 
 
 def test_on_a_shared_gpu_each_rank_is_another_nccl_host(tmp_path, monkeypatch):

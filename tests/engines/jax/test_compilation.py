@@ -69,13 +69,14 @@ def test_a_users_flag_for_products_leaves_the_cuda_graphs(monkeypatch):
     lowered.compile.assert_called_once_with(compilation._CUDA_GRAPHS)
 
 
-def test_collectives_are_captured_and_keep_their_order():
+@pytest.mark.parametrize("across_machines", [False, True])
+def test_collectives_keep_their_order_and_are_captured_only_on_one_machine(across_machines):
     from kmgpu.engines.jax import compilation
 
-    with compilation.compiling_loops(convolves=True, has_collectives=True):
+    with compilation.compiling_loops(True, has_collectives=True, across_machines=across_machines):
         compilation.compile_step(lowered := mock.Mock(), cuda_graphs=True)
     (options,) = lowered.compile.call_args.args
-    assert "COLLECTIVES" in options["xla_gpu_enable_command_buffer"]
+    assert ("COLLECTIVES" in options["xla_gpu_enable_command_buffer"]) != across_machines
     assert "CONCURRENT" not in options.values()
 
 

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import re
 from types import SimpleNamespace
+from unittest import mock
 
 import keras
 import pytest
@@ -119,6 +120,19 @@ def test_a_step_goes_on_unfused_if_a_constant_of_its_trace_has_been_donated():
         return student.get_weights()
 
     assert_close(trained(Tuning(steps_per_call=3)), trained(Tuning()), 1e-6)
+
+
+@jax_only
+@pytest.mark.parametrize("across_machines", [False, True])
+def test_a_loop_on_gpus_is_compiled_for_where_its_workers_are(across_machines, monkeypatch):
+    from kmgpu.engines.jax import looping
+
+    monkeypatch.setattr(looping, "on_gpus", lambda _: True)
+    monkeypatch.setattr(looping.gpus, "span_machines", lambda: across_machines)
+    monkeypatch.setattr(looping, "compiling_loops", spy := mock.Mock(wraps=looping.compiling_loops))
+    with tuned(Tuning(steps_per_call=3, gpu_kernels=False)):
+        kmgpu.Trainer(mlp(), 2).fit(**DATA, batch_size=14, epochs=2, verbose=0)
+    spy.assert_called_once_with(False, True, across_machines)
 
 
 @jax_only

@@ -25,7 +25,8 @@ _MOST_COMPARED_BYTES = 2**24
 _KERNELS = "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONVOLUTION,CONDITIONAL,DYNAMIC_SLICE_FUSION"
 _CUDA_GRAPHS = {"xla_gpu_enable_command_buffer": _KERNELS, "xla_gpu_graph_min_graph_size": 1}
 # Otherwise every batch normalization cuts the graph. Long steps, which are never looped, have been
-# found slower with it (openxla/xla#35360).
+# found slower with it (openxla/xla#35360). It is unsafe across machines: when NCCL 2.28 frees its
+# last graph, a network transfer can overtake the one before it, and all GPUs then wait for ever.
 _WITH_COLLECTIVES = {"xla_gpu_enable_command_buffer": f"{_KERNELS},COLLECTIVES"}
 # Small convolutions leave much of a GPU free. A transformer's products fill it, and are slower so.
 # CONCURRENT_REGIONS would suit it, but JAX 0.11.2 fails to compile some models in that mode.
@@ -44,9 +45,11 @@ _loop_options: ContextVar[dict[str, Any]] = ContextVar("loop_options")
 
 
 @contextlib.contextmanager
-def compiling_loops(convolves: bool, has_collectives: bool = False) -> Iterator[None]:
+def compiling_loops(
+    convolves: bool, has_collectives: bool = False, across_machines: bool = False
+) -> Iterator[None]:
     """Inside, steps are compiled with the options for loops, unless XLA_FLAGS sets them."""
-    graphs = _CUDA_GRAPHS | _WITH_COLLECTIVES if has_collectives else _CUDA_GRAPHS
+    graphs = _CUDA_GRAPHS | (_WITH_COLLECTIVES if has_collectives and not across_machines else {})
     side_by_side = _SIDE_BY_SIDE if convolves and not has_collectives else {}
     token = _loop_options.set(_unless_in_flags(graphs) | _unless_in_flags(side_by_side))
     try:

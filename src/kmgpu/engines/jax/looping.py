@@ -13,6 +13,7 @@ from jax import lax
 from jax.extend.core import jaxpr_as_fun
 
 from kmgpu import cluster
+from kmgpu.cluster import gpus
 from kmgpu.engines.jax.compilation import compiling_loops, is_convolutional
 from kmgpu.engines.jax.compiled_step import JaxCompiledStep, PureStep, StepState
 from kmgpu.engines.jax.devices import JaxDevices, free_bytes, on_gpus, on_hopper
@@ -93,8 +94,9 @@ class LoopingStep:
         return stacked
 
     def _compiles_and_fits(self, loop: JaxCompiledStep, batches: Batch) -> bool:
+        across_machines = self._has_collectives and on_gpus(loop.sharding) and gpus.span_machines()
         try:
-            with compiling_loops(self._convolves, self._has_collectives):
+            with compiling_loops(self._convolves, self._has_collectives, across_machines):
                 needed = loop.compile(batches).memory_analysis().temp_size_in_bytes
         except RuntimeError as error:
             # The step has read another model's weights as constants, which that has since donated.

@@ -5,7 +5,8 @@ from typing import Any
 from kmgpu.bench.experiments.ranks import methods as of_ranks
 
 METHODS: dict[str, dict[str, Any]] = {
-    **of_ranks.EXACT,
+    # In one process, `fused_steps` already has its collectives in the graphs.
+    **{name: it for name, it in of_ranks.EXACT.items() if name != of_ranks.COLLECTIVES_IN_GRAPHS},
     "cpu_server": {"exchange": "cpu_server"},
     "gpu_server": {"exchange": "gpu_server"},
     **of_ranks.INEXACT,

@@ -11,15 +11,19 @@ from kmgpu.results.ranks import DIFFERS, SAME, RankCheck
 # Two ranks exchange compressed gradients by an all-gather, and more by an all-to-all.
 RANK_COUNTS = (2, 3)
 CUSTOM_STEP = "custom_step"  # WGAN-GP, where the others train a model with Keras's own step
-FUSED_STEPS = "fused_steps"  # on JAX's GPUs, a loop of CUDA graphs with the collectives inside
+FUSED_STEPS = "fused_steps"  # on JAX's GPUs, a loop of CUDA graphs
+# Fused steps as on one machine, although NCCL takes ranks that share a GPU for separate machines.
+COLLECTIVES_IN_GRAPHS = "collectives_in_graphs"
 LSTM = "lstm"  # on GPUs, cuDNN's kernels on each rank's own samples
-SHARD_WEIGHTS = "shard_weights"  # on JAX only
+SHARD_WEIGHTS = "shard_weights"
+JAX_ONLY = (SHARD_WEIGHTS, COLLECTIVES_IN_GRAPHS)
 # The Trainer's arguments.
 EXACT: dict[str, dict[str, Any]] = {
     "all_reduce": {},
     "copies": {"exchange": "copies"},
     CUSTOM_STEP: {},
     FUSED_STEPS: {},
+    COLLECTIVES_IN_GRAPHS: {},
     LSTM: {},
     "shard_optimizer": {"shard": "optimizer"},
     SHARD_WEIGHTS: {"shard": "weights"},
@@ -30,7 +34,7 @@ INEXACT: dict[str, dict[str, Any]] = {
 }
 METHODS = EXACT | INEXACT
 # The others train one model alike, and share its reference.
-WITH_OWN_REFERENCE = (CUSTOM_STEP, FUSED_STEPS, LSTM)
+WITH_OWN_REFERENCE = (CUSTOM_STEP, FUSED_STEPS, COLLECTIVES_IN_GRAPHS, LSTM)
 # TF32 would hide a small fault.
 FULL_PRECISION = {"JAX_DEFAULT_MATMUL_PRECISION": "highest", "NVIDIA_TF32_OVERRIDE": "0"}
 _ROUNDING = 5e-5

@@ -8,10 +8,11 @@ from kmgpu.bench.devices import choose_backends
 from kmgpu.bench.errors import BenchError, ChildError
 from kmgpu.bench.experiments.experiment import Experiment
 from kmgpu.bench.experiments.ranks.methods import (
+    COLLECTIVES_IN_GRAPHS,
     FULL_PRECISION,
+    JAX_ONLY,
     METHODS,
     RANK_COUNTS,
-    SHARD_WEIGHTS,
     placement,
     reference_of,
 )
@@ -64,11 +65,12 @@ class Ranks(Experiment):
             RanksUnit(method, ranks, backend)
             for backend in choose_backends(options.backend)
             for ranks in RANK_COUNTS
-            for method in methods
-            if method != SHARD_WEIGHTS or backend == "jax"
+            # On a shared GPU, NCCL could hang in a method that came after this one.
+            for method in sorted(methods, key=lambda it: it == COLLECTIVES_IN_GRAPHS)
+            if method not in JAX_ONLY or backend == "jax"
         ]
         if not units:
-            raise BenchError(f"the method {SHARD_WEIGHTS} runs on jax only")
+            raise BenchError(f"the method {next(iter(methods))} runs on jax only")
         return units
 
     def is_complete(self, unit: RanksUnit, checks: list[RankCheck]) -> bool:

@@ -1,7 +1,9 @@
 """The small training that a check repeats on one device and on several."""
 
+import contextlib
 from collections.abc import Mapping
 from typing import Any
+from unittest import mock
 
 import keras
 import numpy as np
@@ -10,12 +12,14 @@ from keras import layers
 import kmgpu
 from kmgpu import cluster
 from kmgpu.bench.experiments.ranks.methods import (
+    COLLECTIVES_IN_GRAPHS,
     CUSTOM_STEP,
     FUSED_STEPS,
     LSTM,
     SHARD_WEIGHTS,
     WITH_OWN_REFERENCE,
 )
+from kmgpu.cluster import gpus
 from kmgpu.correctness.parts import regression
 from kmgpu.correctness.steps import WassersteinGAN
 from kmgpu.engines.devices import Simulated
@@ -58,9 +62,13 @@ def train(
     trainer = model if devices is None else kmgpu.Trainer(model, devices, **options)
     data = [regression(_SAMPLES)["x"]] if method == CUSTOM_STEP else [x, y]
     # The first epoch's steps are single, and XLA captures a loop's graph on its second call.
-    epochs, steps_per_call = (5, 2) if method == FUSED_STEPS else (2, 0)
+    epochs, steps_per_call = (5, 2) if method in (FUSED_STEPS, COLLECTIVES_IN_GRAPHS) else (2, 0)
     batch_size = _LSTM_BATCH if method == LSTM else _BATCH
-    with tuned(Tuning(steps_per_call=steps_per_call)):
+    as_one_machine = mock.patch.object(gpus, "span_machines", return_value=False)
+    with (
+        tuned(Tuning(steps_per_call=steps_per_call)),
+        as_one_machine if method == COLLECTIVES_IN_GRAPHS else contextlib.nullcontext(),
+    ):
         trainer.fit(*data, batch_size=batch_size, epochs=epochs, shuffle=False, verbose=0)
     if "shard" in options and devices and not any(map(storage_of, model.optimizer.variables)):
         raise RuntimeError("nothing was sharded")
