@@ -11,7 +11,11 @@ METHODS: dict[str, dict[str, Any]] = {
     "gpu_server": {"exchange": "gpu_server"},
     **of_ranks.INEXACT,
 }
-_ONLY_ON = {"cpu_server": "tensorflow", "gpu_server": "tensorflow", "shard_weights": "jax"}
+_ONLY_ON = {
+    "cpu_server": "tensorflow",
+    "gpu_server": "tensorflow",
+    **dict.fromkeys(of_ranks.JAX_ONLY, "jax"),
+}
 
 
 def can_run(method: str, backend: str, on_gpus: bool) -> bool:
